@@ -1,0 +1,1 @@
+"""Benchmarks and reproductions. Run each from a checkout: python -m experiments.NAME."""

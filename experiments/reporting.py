@@ -1,0 +1,50 @@
+"""What every experiment shares: its flags, its table of targets and its file of results."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="default: %(default)s")
+    return parser
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    measured: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def row(self) -> tuple[str, ...]:
+        if self.at_least is not None:
+            goal, met = f"≥ {self.at_least:g}", self.measured >= self.at_least
+        else:
+            assert self.at_most is not None
+            goal, met = f"≤ {self.at_most:g}", self.measured <= self.at_most
+        return self.what, f"{self.measured:.4g}", goal, "met" if met else "MISSED"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
+
+
+def target_table(targets: Iterable[Target]) -> str:
+    return table(["target", "measured", "goal", ""], (target.row() for target in targets))
+
+
+def save_json(path: Path, results: Any) -> None:
+    """Written whole or not at all, so that an interrupted run leaves no half file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(results))
+    partial.replace(path)

@@ -1,0 +1,125 @@
+"""Several sites on one machine, joined by a slow link. Needs root and iproute2.
+
+Each site is a network namespace whose only interface is shaped by a token bucket. Two sites share
+one veth pair; more meet at a bridge in a namespace of its own. The namespaces have no names: only
+our descriptors and workers keep them alive, so the kernel removes all of it however we end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hsgd.launch import LocalWorkers
+
+_INTERFACE = "site"
+_CLONE_NEWNET = 0x40000000
+_OWN_NAMESPACE = "/proc/thread-self/ns/net"
+
+
+class TestBedUnavailable(RuntimeError):
+    __test__ = False
+
+
+class Sites:
+    """``count`` sites, each of which can send ``megabits`` a second to the others."""
+
+    def __init__(self, count: int, megabits: float) -> None:
+        if not (shutil.which("ip") and shutil.which("tc")):
+            raise TestBedUnavailable("the shaped link needs `ip` and `tc`: install iproute2")
+        self._namespaces: list[int] = []
+        self.count = count
+        try:
+            self._connect()
+            self.shape(megabits)
+        except BaseException:
+            self.close()
+            raise
+
+    def shape(self, megabits: float) -> None:
+        bucket = f"tbf rate {megabits}mbit burst 128kb latency 100ms"
+        for site in range(self.count):
+            self._run(site, f"tc qdisc replace dev {_INTERFACE} root {bucket}")
+
+    def workers(self, site_of_rank: Sequence[int]) -> LocalWorkers:
+        paths = [self._path(site) for site in site_of_rank]
+        return LocalWorkers(len(paths), prepare=functools.partial(_move_in, paths))
+
+    def bytes_sent(self) -> list[int]:
+        """What each site has sent so far, by its interface's counter."""
+        command = f"ip -json -stats link show {_INTERFACE}"
+        reports = (json.loads(self._run(site, command)) for site in range(self.count))
+        return [report[0]["stats64"]["tx"]["bytes"] for report in reports]
+
+    def close(self) -> None:
+        while self._namespaces:
+            os.close(self._namespaces.pop())
+
+    def _connect(self) -> None:
+        for _ in range(self.count + (self.count > 2)):
+            self._namespaces.append(_new_namespace())
+        pair = f"type veth peer name {_INTERFACE} netns"
+        if self.count == 2:
+            self._run(0, f"ip link add name {_INTERFACE} {pair} {self._path(1)}")
+        else:
+            hub = self.count
+            self._run(hub, "ip link add name hub up type bridge")
+            for site in range(self.count):
+                self._run(hub, f"ip link add name port{site} {pair} {self._path(site)}")
+                self._run(hub, f"ip link set port{site} master hub up")
+        for site in range(self.count):
+            # A range reserved for documentation, and with no route out of these namespaces.
+            self._run(site, f"ip address add 192.0.2.{site + 1}/24 dev {_INTERFACE}")
+            self._run(site, f"ip link set {_INTERFACE} up")
+            self._run(site, "ip link set lo up")
+
+    def _path(self, site: int) -> str:
+        return f"/proc/{os.getpid()}/fd/{self._namespaces[site]}"
+
+    def _run(self, site: int, command: str) -> str:
+        with _returning_home():
+            _call("setns", self._namespaces[site], _CLONE_NEWNET)
+            done = subprocess.run(command.split(), capture_output=True, text=True, timeout=30)
+        if done.returncode:
+            raise TestBedUnavailable(f"`{command}` failed: {done.stderr.strip()}")
+        return done.stdout
+
+
+def two_sites(megabits: float) -> contextlib.closing[Sites]:
+    return contextlib.closing(Sites(2, megabits))
+
+
+def _new_namespace() -> int:
+    with _returning_home():
+        _call("unshare", _CLONE_NEWNET)
+        return os.open(_OWN_NAMESPACE, os.O_RDONLY)
+
+
+@contextlib.contextmanager
+def _returning_home() -> Iterator[None]:
+    if not Path(_OWN_NAMESPACE).exists():
+        raise TestBedUnavailable("the shaped link needs Linux's network namespaces")
+    with open(_OWN_NAMESPACE) as home:
+        try:
+            yield
+        finally:
+            _call("setns", home.fileno(), _CLONE_NEWNET)
+
+
+def _move_in(paths: Sequence[str], rank: int) -> None:
+    with open(paths[rank]) as namespace:
+        _call("setns", namespace.fileno(), _CLONE_NEWNET)
+    os.environ["GLOO_SOCKET_IFNAME"] = _INTERFACE
+
+
+def _call(function: str, *args: int) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*args):
+        reason = os.strerror(ctypes.get_errno())
+        raise TestBedUnavailable(f"the shaped link needs root ({function}: {reason})")

@@ -1,0 +1,23 @@
+"""Hierarchical local SGD for PyTorch."""
+
+from hsgd.divergence.split import Divergence
+from hsgd.divergence.tracker import DivergenceTracker
+from hsgd.errors import MismatchError, SyncError
+from hsgd.hierarchy import Group, Hierarchy, Level
+from hsgd.optimizer import HSGD, LevelTraffic
+from hsgd.transport.options import TransportOptions
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "HSGD",
+    "Divergence",
+    "DivergenceTracker",
+    "Group",
+    "Hierarchy",
+    "Level",
+    "LevelTraffic",
+    "MismatchError",
+    "SyncError",
+    "TransportOptions",
+]

@@ -1,0 +1,1 @@
+"""What a round does, and when. Written once, for real ranks and the simulator alike."""

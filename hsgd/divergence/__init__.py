@@ -1,0 +1,1 @@
+"""How far workers' gradients or weights lie apart, level by level."""

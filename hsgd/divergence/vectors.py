@@ -1,0 +1,50 @@
+"""A model's tensors as one long vector per worker, read in blocks of bounded size, or sketched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hsgd.transport.base import sum_dtype
+
+_BLOCK_ELEMENTS = 2**21
+
+
+def blocks(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Copies of shape (local workers, columns) that together hold every element once."""
+    workers, device = len(tensors[0]), tensors[0].device
+    dtype = max((sum_dtype(tensor.dtype) for tensor in tensors), key=lambda each: each.itemsize)
+    width = max(_BLOCK_ELEMENTS // workers, 1)
+    pieces: list[Tensor] = []
+    filled = 0
+    for tensor in (tensor for tensor in tensors if tensor.numel()):
+        for piece in tensor.reshape(workers, -1).split(width, dim=1):
+            if filled + piece.shape[1] > width:
+                yield torch.cat(pieces, dim=1)
+                pieces, filled = [], 0
+            pieces.append(piece.to(device, dtype))
+            filled += piece.shape[1]
+    if pieces:
+        yield torch.cat(pieces, dim=1)
+
+
+def sketch(vector: Iterable[Tensor], size: int, seed: Sequence[int]) -> Tensor:
+    """A CountSketch (Charikar, Chen, Farach-Colton, 2002) of a vector given in blocks.
+
+    It is linear, so the mean of sketches is the sketch of the mean, and it keeps squared distances
+    with a relative standard deviation of about sqrt(2 / size).
+    """
+    random = np.random.default_rng(list(seed))  # torch's global generator belongs to training
+    total = None
+    for block in vector:
+        columns = block.shape[-1]
+        bits = np.unpackbits(np.frombuffer(random.bytes(columns // 8 + 1), np.uint8))[:columns]
+        signs = torch.from_numpy(bits.view(np.int8) * 2 - 1).to(block.device)
+        padded = torch.nn.functional.pad(block * signs, (0, -columns % size))
+        folded = padded.unflatten(-1, (-1, size)).sum(-2).roll(int(random.integers(size)), -1)
+        total = folded if total is None else total + folded
+    assert total is not None, "only a vector longer than the sketch is sketched"
+    return total

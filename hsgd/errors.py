@@ -1,0 +1,46 @@
+"""The exceptions that hsgd raises, and the argument checks that its modules share."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+
+
+class SyncError(RuntimeError):
+    """Workers could not average: one failed, fell out of step, or holds non-finite values.
+
+    ``step``, ``level`` and ``worker`` (the one at fault) are ``None`` where unknown.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        step: int | None = None,
+        level: int | None = None,
+        worker: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.step = step
+        self.level = level
+        self.worker = worker
+
+
+class MismatchError(SyncError, ValueError):
+    """Workers were constructed with different levels, settings or tensors."""
+
+
+def require_int(name: str, value: object, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def require_positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(value)

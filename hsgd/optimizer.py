@@ -1,0 +1,271 @@
+"""HSGD: counts steps and holds the rounds that the hierarchy says are due."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from hsgd.agreement import Proposal, agree
+from hsgd.averaging.replica import RankReplica
+from hsgd.averaging.rounds import Rounds
+from hsgd.errors import require_int, require_positive
+from hsgd.hierarchy import Hierarchy, Level, checked_levels
+from hsgd.transport.base import Operation, Transport
+from hsgd.transport.memory import MemoryTransport
+from hsgd.transport.options import TransportOptions
+from hsgd.transport.ranks import RankTransport
+from hsgd.wrapping import OptimizerWrapper
+
+# torch's get_state_dict keeps only `state` and `param_groups`, and flattens what is nested in
+# them. One string in the first group survives that.
+_SCHEDULE_KEY = "hsgd"
+_SCHEDULE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LevelTraffic:
+    """What one worker has done at one level since construction."""
+
+    #: Rounds in which this level was the outermost due; ``synchronize`` counts for the last.
+    rounds: int
+    #: Bytes sent, in any round, to workers that first share a group with this one at this level.
+    bytes_sent: int
+    #: The same for ``averaged()`` and for measuring divergence.
+    measuring_bytes_sent: int
+    #: "tiered" or "flat"; ``None`` for a lone worker.
+    algorithm: str | None
+
+
+class HSGD(OptimizerWrapper):
+    """Hierarchical local SGD around any torch optimizer (Wang et al., AAAI 2022).
+
+    Workers step on their own, and each group averages its members' models at its period.
+    Construction is collective over ``process_group``, and copies worker 0's model to all.
+
+    Args:
+        optimizer: takes the local steps.
+        levels: who averages with whom and how often, innermost first.
+        model: give it to have buffers, such as BatchNorm's statistics, averaged too.
+        weight: this worker's weight in every mean, such as its number of samples.
+        process_group: its ranks are the workers; by default, all ranks. With FSDP2 or tensor
+            parallelism, the replica dimension's group.
+        warmup_steps: each of this many first steps ends with a global mean.
+        timeout: how long to wait for another worker before raising ``SyncError``.
+        on_nonfinite: ``"raise"`` stops with ``SyncError`` before NaN or infinity can spread.
+        seed: for random choices that all workers must make alike.
+        transport: the all-reduce algorithm, message size and host name.
+
+    >>> model = nn.Linear(4, 1)
+    >>> inner = torch.optim.AdamW(model.parameters())
+    >>> optimizer = HSGD(inner, [Level(5, groups="host"), Level(50)], model=model)
+    >>> model(torch.ones(4)).backward()
+    >>> optimizer.step()
+    >>> optimizer.finish()
+    >>> optimizer.steps
+    1
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        levels: Sequence[Level],
+        *,
+        model: nn.Module | None = None,
+        weight: float = 1.0,
+        process_group: dist.ProcessGroup | None = None,
+        warmup_steps: int = 0,
+        timeout: timedelta = timedelta(minutes=10),
+        on_nonfinite: Literal["raise"] = "raise",
+        seed: int = 0,
+        transport: TransportOptions | None = None,
+    ) -> None:
+        def propose() -> Proposal:
+            _check_objects(optimizer, model, transport)
+            if on_nonfinite != "raise":
+                raise ValueError(f'on_nonfinite must be "raise", got {on_nonfinite!r}')
+            return Proposal(
+                RankReplica(optimizer, model),
+                checked_levels(levels),
+                require_positive("weight", weight),
+                transport or TransportOptions(),
+                {
+                    "warmup_steps": require_int("warmup_steps", warmup_steps, 0),
+                    "seed": require_int("seed", seed, 0),
+                },
+            )
+
+        if not isinstance(timeout, timedelta):
+            raise TypeError(f"timeout must be a datetime.timedelta, got {timeout!r}")
+        require_positive("timeout, in seconds,", timeout.total_seconds())
+        group = _resolve_group(process_group)
+        self._ranks: RankTransport | None = None
+        carrier: Transport
+        if group is None or group.size() == 1:
+            proposal = propose()
+            carrier = MemoryTransport(Hierarchy(proposal.levels, 1, [proposal.host]), [weight])
+        else:
+            proposal, carrier = agree(group, timeout, propose)
+            self._ranks = carrier
+            proposal.replica.remember_masks()
+
+        super().__init__(optimizer)
+        self.seed = seed
+        self.timeout = timeout
+        self.replica = proposal.replica
+        self.rounds = Rounds(carrier, self.replica, warmup_steps)
+        self._store_schedule()
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken."""
+        return self.rounds.steps
+
+    @property
+    def hierarchy(self) -> Hierarchy:
+        return self.rounds.transport.hierarchy
+
+    @property
+    def worker(self) -> int:
+        """This worker's number: its rank in ``process_group``."""
+        return self.rounds.transport.local_workers[0]
+
+    def synchronize(self) -> None:
+        """Give every worker the exact global mean. Collective. The schedule does not move."""
+        self.rounds.synchronize()
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Hold the global mean inside ``with``, then restore this worker's model. Collective."""
+        return self.rounds.averaged()
+
+    def finish(self) -> None:
+        """Say that this worker is out of data, and attend its rounds until all workers are.
+
+        Collective. All end with the global mean and the largest ``steps``; training may go on.
+        """
+        self.rounds.finish()
+
+    def traffic(self) -> tuple[LevelTraffic, ...]:
+        """This worker's rounds and bytes, by level. Local."""
+        if self._ranks is None:
+            return tuple(LevelTraffic(held, 0, 0, None) for held in self.rounds.held)
+        sent = self._ranks.bytes_sent
+        measuring = (Operation.AVERAGED, Operation.DIVERGENCE, Operation.WEIGHT_DRIFT)
+        return tuple(
+            LevelTraffic(
+                self.rounds.held[level],
+                sent[Operation.ROUND, level] + sent[Operation.SYNCHRONIZE, level],
+                sum(sent[operation, level] for operation in measuring),
+                choice.name,
+            )
+            for level, choice in enumerate(self._ranks.choices)
+        )
+
+    def close(self) -> None:
+        """Release connections and buffers now, not at garbage collection. Local."""
+        self.rounds.transport.close()
+
+    def __repr__(self) -> str:
+        return f"HSGD({list(self.hierarchy.levels)}, steps={self.steps}) around {self.optimizer!r}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._ranks is not None:
+            raise TypeError("an HSGD holds open connections: copy or save its state_dict() instead")
+        return super().__getstate__()
+
+    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_state_probe():
+            return self.optimizer.step(*args, **kwargs)
+        self.rounds.require_own_weights("step()")
+        if self.rounds.observers and self.rounds.at_common_point:
+            closure = args[0] if args else kwargs.get("closure")
+            if closure is None:
+                self.rounds.notify_observers(grad_scale=self._grad_scale)
+            else:
+                args, kwargs = args[1:], kwargs | {"closure": self._observed(closure)}
+        result = super()._step(args, kwargs)
+        self.rounds.after_step()
+        return result
+
+    def _observed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """With a closure, the gradients at the common point exist only after its first call."""
+
+        def evaluate() -> Any:
+            loss = closure()
+            self.rounds.notify_observers()
+            self.rounds.at_common_point = False
+            return loss
+
+        return evaluate
+
+    def _store_schedule(self) -> None:
+        schedule = {
+            "version": _SCHEDULE_VERSION,
+            "steps": self.steps,
+            "at_common_point": self.rounds.at_common_point,
+            "algorithms": self._ranks.settled_algorithms() if self._ranks else {},
+        }
+        self.param_groups[0][_SCHEDULE_KEY] = json.dumps(schedule)
+
+    def _state_dict(self) -> dict[str, Any]:
+        self._store_schedule()
+        return super()._state_dict()
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        stored = state_dict["param_groups"][0].get(_SCHEDULE_KEY)
+        schedule = None if stored is None else _parse_schedule(stored)
+        super()._load(state_dict)
+        if schedule is not None:  # a plain optimizer's state leaves the schedule where it is
+            self.rounds.steps = schedule["steps"]
+            self.rounds.at_common_point = schedule["at_common_point"]
+            if self._ranks is not None:
+                self._ranks.restore_algorithms(schedule["algorithms"])
+        self._store_schedule()
+
+
+def _parse_schedule(stored: str) -> dict[str, Any]:
+    try:
+        schedule = json.loads(stored)
+        if schedule["version"] == _SCHEDULE_VERSION:
+            return {
+                "steps": require_int("steps", schedule["steps"], 0),
+                "at_common_point": bool(schedule["at_common_point"]),
+                "algorithms": dict(schedule["algorithms"]),
+            }
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"the state dict's hsgd schedule is damaged: {stored!r}") from error
+    raise ValueError(
+        f"the state dict's schedule has version {schedule['version']!r}, but this hsgd reads "
+        f"version {_SCHEDULE_VERSION}: upgrade hsgd"
+    )
+
+
+def _check_objects(optimizer: object, model: object, transport: object) -> None:
+    if isinstance(optimizer, HSGD):
+        raise TypeError("the optimizer is an HSGD already: give one HSGD all the levels")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer instance, got {optimizer!r}")
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if transport is not None and not isinstance(transport, TransportOptions):
+        raise TypeError(f"transport must be a TransportOptions, got {transport!r}")
+
+
+def _resolve_group(process_group: object) -> dist.ProcessGroup | None:
+    if process_group is None:
+        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    if isinstance(process_group, dist.ProcessGroup):
+        return process_group
+    if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this rank is not a member of process_group")
+    raise TypeError(
+        f"process_group must be a ProcessGroup (from a DeviceMesh: mesh.get_group(name)), "
+        f"got {process_group!r}"
+    )

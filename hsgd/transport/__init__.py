@@ -1,0 +1,1 @@
+"""How means travel: between real ranks, or inside one process."""

@@ -1,0 +1,114 @@
+"""One worker's connection to the others: joining, exchanging small values, and failing."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hsgd.errors import SyncError
+from hsgd.transport.failures import FailureBoard, Note
+from hsgd.transport.links import Link, NcclLink, PeerLost
+
+
+class Connection:
+    """Joins the ranks of ``group``. Collective over that group, but sends nothing on it."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
+        self.worker, self.workers = group.rank(), group.size()
+        self.timeout = timeout.total_seconds()
+        self._uses_nccl = "nccl" in str(dist.get_backend(group))
+        self._closed_because: str | None = None
+        # Part of the timeout is kept back for finding out who failed.
+        grace = min(0.1 * self.timeout, 1.0)
+        self._patience = self.timeout - 1.2 * grace
+
+        # Every worker's n-th connection on this group takes the same number, with no global state.
+        shared = group.get_group_store()
+        number = shared.add(f"hsgd/joined/{self.worker}", 1)
+        self._store = dist.PrefixStore(f"hsgd/{number}", shared)
+        self._board = FailureBoard(self._store, self.worker, grace)
+        self.control = self.data = self._join()
+
+    def use_device(self, device: torch.device) -> None:
+        """Send data over NCCL if the user's group does. Otherwise it passes through host memory."""
+        if self._uses_nccl and device.type == "cuda":
+            store = dist.PrefixStore("nccl", self._store)
+            self.data = NcclLink(store, self.worker, self.workers, self._patience, device)
+
+    def exchange(self, members: Sequence[int], row: Tensor) -> Tensor:
+        """Every member's ``row``. Each pair talks directly: one hop, and silence has a name."""
+        rows = row.repeat(len(members), 1)
+        inbox = [(peer, rows[at]) for at, peer in enumerate(members) if peer != self.worker]
+        self.control.wait(self.control.post([(peer, row) for peer, _ in inbox], inbox))
+        return rows
+
+    def exchange_json(self, value: Any) -> list[Any]:
+        """Every worker's ``value``."""
+        everyone = range(self.workers)
+        encoded = json.dumps(value).encode()
+        longest = int(self.exchange(everyone, torch.tensor([len(encoded)])).max())
+        padded = torch.frombuffer(bytearray(encoded.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(row.numpy().tobytes()) for row in self.exchange(everyone, padded)]
+
+    @contextlib.contextmanager
+    def guard(self, what: str, step: int, level: int | None) -> Iterator[None]:
+        """Turn a lost peer into ``SyncError``, and hang up on any failure so that no peer waits."""
+        if self._closed_because is not None:
+            raise SyncError(
+                f"{what} failed: this optimizer's connections are closed ({self._closed_because})",
+                step=step,
+                level=level,
+            )
+        try:
+            yield
+        except PeerLost as lost:
+            fate = f"did not answer within {self.timeout:g} s" if lost.timed_out else "hung up"
+            note = Note(f"worker {lost.peer} {fate}", lost.peer, True, lost.timed_out)
+            cause = self.hang_up(note)
+            raise SyncError(
+                f"{what} failed: {cause.reason}", step=step, level=level, worker=cause.worker
+            ) from lost.__cause__
+        except SyncError as error:
+            self.hang_up(Note(str(error), error.worker))
+            raise
+        except BaseException as error:
+            self.hang_up(Note(f"worker {self.worker} raised {error!r}", self.worker))
+            raise
+
+    def hang_up(self, note: Note) -> Note:
+        """Close, tell the others why, and return the first cause that can be found."""
+        self.close(note.reason)
+        return self._board.report(note)
+
+    def close(self, reason: str = "close() was called") -> None:
+        self._closed_because = self._closed_because or reason
+        self.control.close()
+        self.data.close()
+
+    def _join(self) -> Link:
+        arrivals = [f"arrived/{worker}" for worker in range(self.workers)]
+        try:
+            self._store.set(arrivals[self.worker], "")
+            self._store.wait(arrivals, timedelta(seconds=self._patience))
+            gloo_store = dist.PrefixStore("gloo", self._store)
+            return Link(gloo_store, self.worker, self.workers, self._patience)
+        except RuntimeError as error:
+            absent: list[int] = []
+            with contextlib.suppress(RuntimeError):  # the store itself may be what failed
+                absent = [at for at, key in enumerate(arrivals) if not self._store.check([key])]
+            reason = (
+                f"worker {', '.join(map(str, absent))} did not construct its optimizer "
+                f"within {self.timeout:g} s"
+                if absent
+                else f"the workers could not connect (is GLOO_SOCKET_IFNAME right?): {error}"
+            )
+            raise SyncError(
+                f"construction at step 0 failed: {reason}", step=0, worker=min(absent, default=None)
+            ) from error

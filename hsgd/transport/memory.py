@@ -1,0 +1,118 @@
+"""The transport inside one process, where a tensor's leading axis holds every worker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from hsgd.errors import SyncError
+from hsgd.hierarchy import Group, Hierarchy
+from hsgd.transport.base import Header, Payload, Roll, sum_dtype
+
+
+class MemoryTransport:
+    """``Transport`` for a simulation, or for a lone worker."""
+
+    def __init__(self, hierarchy: Hierarchy, weights: Sequence[float]) -> None:
+        self.hierarchy = hierarchy
+        self.weights = tuple(weights)
+        self.local_workers = range(hierarchy.workers)
+        self._due: dict[int, tuple[Group, ...]] = {}
+        self._blocks: dict[tuple[tuple[Group, ...], torch.device], list[_Block]] = {}
+
+    def due(self, step: int) -> tuple[Group, ...]:
+        phase = math.gcd(step, self.hierarchy.everyone.period)  # every period divides the last
+        if phase not in self._due:
+            self._due[phase] = self.hierarchy.due(phase)
+        return self._due[phase]
+
+    def groups_at(self, level: int) -> tuple[Group, ...]:
+        return self.hierarchy.groups[level]
+
+    def meet(self, groups: Sequence[Group], header: Header) -> Roll:
+        if header.finished_after is None and not header.nonfinite:
+            return Roll({}, ())
+        members = {worker for group in groups for worker in group.workers}
+        return Roll(
+            {} if header.finished_after is None else dict.fromkeys(members, header.finished_after),
+            tuple(worker for worker in header.nonfinite if worker in members),
+        )
+
+    def combine(self, groups: Sequence[Group], payload: Payload) -> None:
+        key = tuple(groups)
+        for tensors, rule in (
+            (payload.mean, _Block.mean),
+            (payload.mean_with_infinities, _Block.mean_with_infinities),
+            (payload.first, _Block.first),
+        ):
+            for tensor in tensors:
+                for block in self._blocks_for(key, tensor.device):
+                    block.write(tensor, rule(block, block.read(tensor)))
+
+    def gather(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def fail(self, error: SyncError) -> NoReturn:
+        raise error
+
+    def close(self) -> None:
+        self._blocks.clear()
+
+    def _blocks_for(self, groups: tuple[Group, ...], device: torch.device) -> list[_Block]:
+        if (groups, device) not in self._blocks:
+            by_size: dict[int, list[tuple[int, ...]]] = {}
+            for group in groups:
+                if len(group.workers) > 1:
+                    by_size.setdefault(len(group.workers), []).append(group.workers)
+            blocks = [_Block(members, self.weights, device) for members in by_size.values()]
+            self._blocks[groups, device] = blocks
+        return self._blocks[groups, device]
+
+
+class _Block:
+    """Groups of one size, averaged together as a (groups, members, ...) tensor."""
+
+    def __init__(
+        self, members: list[tuple[int, ...]], weights: Sequence[float], device: torch.device
+    ) -> None:
+        with torch.inference_mode(False):
+            self._members = torch.tensor(members, device=device)
+            shares = torch.tensor(weights, dtype=torch.float64, device=device)[self._members]
+            self._shares = (shares / shares.sum(1, keepdim=True)).unsqueeze(1)
+        flat = [worker for group in members for worker in group]
+        consecutive = flat == list(range(flat[0], flat[0] + len(flat)))
+        self._run = slice(flat[0], flat[-1] + 1) if consecutive else None
+
+    def read(self, tensor: Tensor) -> Tensor:
+        if self._run is None:
+            return tensor[self._members]
+        return tensor[self._run].unflatten(0, self._members.shape)
+
+    def write(self, tensor: Tensor, result: Tensor) -> None:
+        if self._run is None:
+            tensor[self._members] = result
+        else:
+            self.read(tensor).copy_(result)
+
+    def first(self, values: Tensor) -> Tensor:
+        return values[:, :1].clone()
+
+    def mean(self, values: Tensor) -> Tensor:
+        # Averaging the differences from one member returns equal values unchanged.
+        first = values[:, :1].to(sum_dtype(values.dtype))
+        return (first + self._weighted_sum(values - first)).to(values.dtype)
+
+    def mean_with_infinities(self, values: Tensor) -> Tensor:
+        mean = self._weighted_sum(values.to(sum_dtype(values.dtype))).to(values.dtype)
+        return torch.where((values == values[:, :1]).all(1, keepdim=True), values[:, :1], mean)
+
+    def _weighted_sum(self, values: Tensor) -> Tensor:
+        groups, members, *shape = values.shape
+        # The user's autocast must not lower the precision of a mean.
+        with torch.autocast(values.device.type, enabled=False):
+            total = self._shares.to(values.dtype) @ values.reshape(groups, members, math.prod(shape))
+        return total.view(groups, 1, *shape)

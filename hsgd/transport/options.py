@@ -1,0 +1,36 @@
+"""Settings for how tensors travel between ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hsgd.errors import require_int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransportOptions:
+    """How ``HSGD`` moves tensors. The defaults suit most runs.
+
+    Args:
+        algorithm: ``"tiered"`` averages inside groups first, so that one model crosses each slow
+            link; ``"flat"`` takes fewer hops, for fast links. ``"auto"`` chooses for each group
+            from the speed of its first rounds. Pin one for runs that must repeat bit for bit.
+        bucket_bytes: the size of one message. By default it follows the model's size.
+        host: this worker's machine, for ``groups="host"``. By default, its host name.
+
+    >>> TransportOptions(algorithm="tiered").algorithm
+    'tiered'
+    """
+
+    algorithm: Literal["auto", "tiered", "flat"] = "auto"
+    bucket_bytes: int | None = None
+    host: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.algorithm not in ("auto", "tiered", "flat"):
+            raise ValueError(f'algorithm must be "auto", "tiered" or "flat", got {self.algorithm!r}')
+        if self.bucket_bytes is not None:
+            require_int("bucket_bytes", self.bucket_bytes, 1)
+        if self.host is not None and not isinstance(self.host, str):
+            raise TypeError(f"host must be a string, got {self.host!r}")

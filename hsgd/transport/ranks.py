@@ -1,0 +1,163 @@
+"""The transport between real processes."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from hsgd.errors import SyncError
+from hsgd.hierarchy import Group, Hierarchy
+from hsgd.transport.base import Header, Operation, Payload, Roll, describe_meeting
+from hsgd.transport.connection import Connection
+from hsgd.transport.failures import Note
+from hsgd.transport.options import TransportOptions
+from hsgd.transport.pipeline import Pipeline
+from hsgd.transport.routes import Routes, build_tree
+from hsgd.transport.tuning import AlgorithmChoice
+
+_WHOLE_MODEL = (Operation.ROUND, Operation.SYNCHRONIZE, Operation.AVERAGED)
+
+
+class _WireHeader(NamedTuple):
+    """Fixed in size: gloo may answer messages of unequal sizes with wrong values, or abort."""
+
+    operation: int
+    step: int
+    level: int
+    layout: int
+    finished_after: int
+    nonfinite: int
+    flat: int
+    settled: int
+
+    def __str__(self) -> str:
+        finishing = " (it is in finish())" if self.finished_after >= 0 else ""
+        header = Header(Operation(self.operation), self.step)
+        return describe_meeting(header, self.level) + finishing
+
+
+class RankTransport:
+    """``Transport`` for one rank of a process group."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        hierarchy: Hierarchy,
+        weights: Sequence[float],
+        options: TransportOptions,
+    ) -> None:
+        self.connection = connection
+        self.hierarchy = hierarchy
+        self.weights = tuple(weights)
+        self.local_workers = range(connection.worker, connection.worker + 1)
+        #: Bytes sent, by operation and by the level at which this worker meets the receiver.
+        self.bytes_sent: Counter[tuple[Operation, int]] = Counter()
+        self._worker = connection.worker
+        self._pinned = options.algorithm != "auto"
+        self._pipeline = Pipeline(connection.data, options.bucket_bytes)
+        trees = [
+            build_tree(hierarchy, weights, hierarchy.group_of(self._worker, level))
+            for level in range(len(hierarchy.levels))
+        ]
+        self._routes = [
+            {flat: Routes(tree, self._worker, flat) for flat in (False, True)} for tree in trees
+        ]
+        self.choices = [AlgorithmChoice.start(tree, options.algorithm) for tree in trees]
+        self._header, self._group = Header(Operation.CONSTRUCTION, 0), hierarchy.everyone
+
+    def due(self, step: int) -> tuple[Group, ...]:
+        return self.hierarchy.due(step, self._worker)
+
+    def groups_at(self, level: int) -> tuple[Group, ...]:
+        return (self.hierarchy.group_of(self._worker, level),)
+
+    def meet(self, groups: Sequence[Group], header: Header) -> Roll:
+        (group,) = groups
+        self._header, self._group = header, group
+        choice = self.choices[group.level]
+        mine = _WireHeader(
+            header.operation,
+            header.step,
+            group.level,
+            header.layout,
+            -1 if header.finished_after is None else header.finished_after,
+            bool(header.nonfinite),
+            choice.flat,
+            choice.settled,
+        )
+        with self._guarded():
+            row = torch.tensor(mine, dtype=torch.int64, device="cpu")
+            rows = self.connection.exchange(group.workers, row).tolist()
+            heard = dict(zip(group.workers, map(_WireHeader._make, rows), strict=True))
+            for worker, theirs in heard.items():
+                self._check_agreement(mine, worker, theirs)
+        leader = heard[group.workers[0]]
+        choice.flat, choice.settled = bool(leader.flat), bool(leader.settled)
+        return Roll(
+            {w: each.finished_after for w, each in heard.items() if each.finished_after >= 0},
+            tuple(worker for worker, each in heard.items() if each.nonfinite),
+        )
+
+    def combine(self, groups: Sequence[Group], payload: Payload) -> None:
+        (group,) = groups
+        if len(group.workers) == 1:
+            return
+        choice = self.choices[group.level]
+        whole_model = self._header.operation in _WHOLE_MODEL
+        started = time.perf_counter()
+        with self._guarded():
+            size = self._pipeline.run(self._routes[group.level][whole_model and choice.flat], payload)
+        if whole_model and self._worker == group.workers[0]:
+            choice.record(size / (time.perf_counter() - started))
+
+    def gather(self, rows: Tensor) -> Tensor:
+        with self._guarded():
+            return self.connection.exchange(self.hierarchy.everyone.workers, rows[0].contiguous())
+
+    def fail(self, error: SyncError) -> NoReturn:
+        if len(self._group.workers) < self.hierarchy.workers:
+            self.connection.hang_up(Note(str(error), error.worker))
+        raise error
+
+    def close(self) -> None:
+        self.connection.close()
+        self._pipeline.close()
+
+    def settled_algorithms(self) -> dict[str, str]:
+        return {str(level): each.name for level, each in enumerate(self.choices) if each.settled}
+
+    def restore_algorithms(self, names: Mapping[str, str]) -> None:
+        for level in range(len(self.choices)):
+            if str(level) in names and not self._pinned:
+                self.choices[level] = AlgorithmChoice(names[str(level)] == "flat", settled=True)
+
+    def _check_agreement(self, mine: _WireHeader, worker: int, theirs: _WireHeader) -> None:
+        if theirs[:3] != mine[:3]:
+            problem = f"is at {theirs}; all workers must make the same calls in the same order"
+        elif theirs.layout != mine.layout:
+            problem = "holds other tensors (did all workers call add_param_group alike?)"
+        else:
+            return
+        raise SyncError(
+            f"worker {self._worker} is at {mine}, but worker {worker} {problem}",
+            step=mine.step,
+            level=mine.level,
+            worker=worker,
+        )
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        header, level = self._header, self._group.level
+        with self.connection.guard(describe_meeting(header, level), header.step, level):
+            yield
+        for link in (self.connection.control, self.connection.data):
+            for peer, sent in link.bytes_sent.items():
+                crossed = self.hierarchy.meeting_level(self._worker, peer)
+                self.bytes_sent[header.operation, crossed] += sent
+            link.bytes_sent.clear()
