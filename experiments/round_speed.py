@@ -18,7 +18,7 @@ from torch.distributed.algorithms.model_averaging.hierarchical_model_averager im
 
 from experiments.reporting import Target, parser_for, save_json, table, target_table
 from experiments.testbed import TestBedUnavailable, two_sites
-from hsgd import HSGD, Level
+from hsgd import HSGD, Level, TransportOptions
 from hsgd.launch import LocalWorkers
 
 MEGABITS = 200
@@ -45,10 +45,14 @@ def make_parameters(count: int, elements: int) -> list[torch.nn.Parameter]:
 
 
 def set_up(count: int, elements: int, groups: list[list[int]], global_round: bool) -> None:
-    parameters = make_parameters(count, elements)
+    parameters = make_parameters(count, elements)  # PyTorch's own: it rebinds their storage
     workers, size = dist.get_world_size(), len(groups[0])
     far_period = 1 if global_round else 10**9
-    ours = HSGD(NoUpdate(parameters), [Level(1, groups=groups), Level(far_period)])
+    levels = [Level(1, groups=groups), Level(far_period)]
+    ours, over_tcp = (
+        HSGD(NoUpdate(make_parameters(count, elements)), levels, transport=options)
+        for options in (None, TransportOptions(shared_memory=False))
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it advises DDP for a period of 1
         sizes = {1: workers} if global_round else {1: size, far_period: workers}
@@ -56,6 +60,7 @@ def set_up(count: int, elements: int, groups: list[list[int]], global_round: boo
     theirs.step = 1
     _contenders.update(
         hsgd=ours.step,
+        tcp=over_tcp.step,
         pytorch=lambda: theirs.average_parameters(iter(parameters)),
         algorithm=lambda: ours.traffic()[int(global_round)].algorithm,
     )
@@ -82,7 +87,7 @@ def compare(
 ) -> dict[str, Any]:
     """The contenders take turns. A round lasts from the first worker's start to the last's end."""
     pool.run(set_up, *shape, groups, global_round, timeout=300)
-    seconds: dict[str, list[float]] = {"pytorch": [], "hsgd": []}
+    seconds: dict[str, list[float]] = {"pytorch": [], "hsgd": [], "tcp": []}
     sent: dict[str, list[int]] = {name: [] for name in seconds}
     for _ in range(WARM_UP_ROUNDS + rounds):
         for name in seconds:
@@ -116,10 +121,11 @@ def extra_memory(count: int, elements: int) -> float:
 
 
 def messages_for_tiny_tensors(count: int) -> int:
-    optimizer = HSGD(NoUpdate(make_parameters(count, 8)), [Level(1, group_size=2), Level(1)])
-    with torch.profiler.profile() as profile:
+    levels, visible = [Level(1, group_size=2), Level(1)], TransportOptions(shared_memory=False)
+    optimizer = HSGD(NoUpdate(make_parameters(count, 8)), levels, transport=visible)
+    with torch.autograd.profiler.profile() as profile:
         optimizer.step()
-    return sum(event.name == "gloo:send" for event in profile.events())
+    return sum(event.name == "gloo:send" for event in profile.function_events)
 
 
 def idle_step_microseconds(steps: int) -> float:
@@ -188,12 +194,20 @@ def main(argv: Sequence[str] | None = None) -> None:
             name,
             f"{result['model_bytes'] / 1e6:.1f}",
             *(f"{ms:.0f}" for ms in result["ms"].values()),
-            " / ".join(f"{models:.3f}" for models in result["models"].values() if models),
+            " / ".join(f"{models:.3f}" for models in [*result["models"].values()][:2] if models),
             result["algorithm"],
         )
         for name, result in results.items()
     ]
-    header = ["round", "MB", "PyTorch ms", "hsgd ms", "models each way", "hsgd chose"]
+    header = [
+        "round",
+        "MB",
+        "PyTorch ms",
+        "hsgd ms",
+        "hsgd, TCP only",
+        "models each way",
+        "hsgd chose",
+    ]
     print(table(header, rows), target_table(targets + more_targets), sep="\n")
 
 

@@ -50,7 +50,9 @@ class Sites:
 
     def workers(self, site_of_rank: Sequence[int]) -> LocalWorkers:
         paths = [self._path(site) for site in site_of_rank]
-        return LocalWorkers(len(paths), prepare=functools.partial(_move_in, paths))
+        return LocalWorkers(
+            len(paths), prepare=functools.partial(_move_in, paths), import_once=True
+        )
 
     def bytes_sent(self) -> list[int]:
         """What each site has sent so far, by its interface's counter."""

@@ -21,9 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 from hsgd.averaging.replica import RankReplica, as_real, is_dtensor, local_view
 from hsgd.errors import MismatchError
 from hsgd.hierarchy import Hierarchy, Level
-from hsgd.transport.base import Payload
 from hsgd.transport.connection import Connection
 from hsgd.transport.options import TransportOptions
+from hsgd.transport.payload import Payload
 from hsgd.transport.ranks import RankTransport
 
 
@@ -53,7 +53,7 @@ def agree(
         hierarchy = Hierarchy(proposal.levels, connection.workers, [s["host"] for s in summaries])
         tensors = [as_real(local_view(t)) for t in proposal.replica.everything().values()]
         with connection.guard("construction at step 0", 0, None):
-            connection.use_device(tensors[0].device)
+            connection.choose_data_path(tensors[0].device, proposal.options.shared_memory)
         weights = [summary["weight"] for summary in summaries]
         transport = RankTransport(connection, hierarchy, weights, proposal.options)
         transport.combine([hierarchy.everyone], Payload(first=[t.unsqueeze(0) for t in tensors]))
@@ -106,6 +106,7 @@ def _facts(proposal: Proposal) -> list[tuple[str, str]]:
         "levels": list(proposal.levels),
         "algorithm": options.algorithm,
         "bucket_bytes": options.bucket_bytes,
+        "shared_memory": options.shared_memory,
     }
     facts = [(name, f"= {value}") for name, value in settings.items()]
     facts += [(name, _describe(name, tensor)) for name, tensor in replica.everything().items()]

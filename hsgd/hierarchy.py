@@ -128,7 +128,9 @@ class Hierarchy:
     def meeting_level(self, worker: int, other: int) -> int:
         """The innermost level at which two workers share a group."""
         return next(
-            level for level, groups in enumerate(self._membership) if groups[worker] is groups[other]
+            level
+            for level, groups in enumerate(self._membership)
+            if groups[worker] is groups[other]
         )
 
     def _resolve(self, number: int) -> tuple[Group, ...]:

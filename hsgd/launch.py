@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from types import TracebackType
@@ -43,23 +44,36 @@ class LocalWorkers:
         workers: how many processes.
         backend: for ``init_process_group``.
         prepare: called with its rank in each process, before that joins the group.
+        import_once: fork from a server that has imported torch, and that stays until this process
+            ends. It saves seconds a worker, for programs that start many.
     """
 
     def __init__(
-        self, workers: int, *, backend: str = "gloo", prepare: Callable[[int], None] | None = None
+        self,
+        workers: int,
+        *,
+        backend: str = "gloo",
+        prepare: Callable[[int], None] | None = None,
+        import_once: bool = False,
     ) -> None:
         require_int("workers", workers, 1)
         self._folder = tempfile.TemporaryDirectory(prefix="hsgd-")
         self._pipes: list[Any] = []
         self.processes: list[Any] = []
-        context = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context("forkserver" if import_once else "spawn")
+        if import_once:
+            context.set_forkserver_preload([__name__, "torch._dynamo"])
+            _deaf_to_interrupts(forkserver.ensure_running)
         rendezvous = Path(self._folder.name, "rendezvous").as_uri()
         try:
             for rank in range(workers):
                 ours, theirs = context.Pipe()
                 arguments = (theirs, rank, workers, rendezvous, backend, prepare)
                 process = context.Process(target=_serve, args=arguments, daemon=True)
-                _start_deaf_to_interrupts(process)
+                if import_once:
+                    process.start()
+                else:
+                    _deaf_to_interrupts(process.start)
                 theirs.close()
                 self._pipes.append(ours)
                 self.processes.append(process)
@@ -138,14 +152,14 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _start_deaf_to_interrupts(process: Any) -> None:
+def _deaf_to_interrupts(start: Callable[[], None]) -> None:
     """Ctrl-C reaches the whole process group. The parent alone should answer it."""
     if threading.current_thread() is not threading.main_thread():
-        process.start()
+        start()
         return
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child inherits this
     try:
-        process.start()
+        start()
     finally:
         signal.signal(signal.SIGINT, previous)
 
@@ -160,7 +174,9 @@ def _serve(
 ) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank))
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank)
+    )
     torch.set_num_threads(max(available_cores() // workers, 1))
     if prepare is not None:
         prepare(rank)

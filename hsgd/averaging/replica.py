@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import sys
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hsgd.transport.base import Payload
+from hsgd.transport.payload import Payload
 
 
 class Shard(NamedTuple):
@@ -42,6 +41,7 @@ class RankReplica:
         self.optimizer = optimizer
         self.model = model
         self._masks: set[str] = set()
+        self._known: tuple[list[object], Payload] = [], Payload()
 
     def parameters(self) -> list[Tensor]:
         return list(dict.fromkeys(p for g in self.optimizer.param_groups for p in g["params"]))
@@ -56,6 +56,9 @@ class RankReplica:
         own = {p: names.get(p, f"parameter {at}") for at, p in enumerate(self.parameters())}
         return {name: tensor for tensor, name in (own | names).items()}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": ([], Payload())}
+
     def remember_masks(self) -> None:
         if self.model is not None:
             self._masks = mask_names(self.model)
@@ -66,7 +69,15 @@ class RankReplica:
         if self.model is not None:
             for name, buffer in persistent_buffers(self.model):
                 tensors.setdefault(buffer, name in self._masks)
-        return sort_by_rule((local_view(t).unsqueeze(0), is_mask) for t, is_mask in tensors.items())
+        # Views of thousands of tensors take longer to make than to average, so they are kept.
+        # They hold on to their memory: an address that matches cannot have been reused.
+        layout: list[object] = [
+            (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in map(_local, tensors)
+        ]
+        if layout != self._known[0]:
+            views = ((local_view(t).unsqueeze(0), is_mask) for t, is_mask in tensors.items())
+            self._known = layout, sort_by_rule(views)
+        return self._known[1]
 
     def weights(self) -> list[Shard]:
         return [_shard(local_view(p), p) for p in self.parameters()]
@@ -131,28 +142,12 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def local_view(tensor: Tensor) -> Tensor:
     """This rank's values, sharing their storage and outside autograd."""
-    return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()  # type: ignore[attr-defined]
+    return _local(tensor).detach()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def layout_checksum(*lists: Sequence[Tensor]) -> int:
-    return zlib.crc32(repr([[(t.dtype, *t.shape) for t in each] for each in lists]).encode())
-
-
-def nonfinite_rows(tensors: Sequence[Tensor]) -> list[int]:
-    """The positions along the leading axis at which any tensor holds NaN or infinity."""
-    sums: dict[torch.device, list[Tensor]] = {}
-    for tensor in tensors:
-        sums.setdefault(tensor.device, []).append(tensor.sum())
-    if all(torch.stack(each).isfinite().all() for each in sums.values()):
-        return []
-    # A sum is the fastest look, but large finite values overflow it too.
-    rows: set[int] = set()
-    for tensor in (tensor.unsqueeze(1) for tensor in tensors if tensor.numel()):
-        rest = tuple(range(1, tensor.dim()))
-        finite = tensor.amax(rest).isfinite() & tensor.amin(rest).isfinite()
-        rows.update((~finite).nonzero().flatten().tolist())
-    return sorted(rows)

@@ -8,10 +8,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-from hsgd.averaging.replica import Replicas, layout_checksum, nonfinite_rows
+from hsgd.averaging.replica import Replicas
 from hsgd.errors import SyncError
 from hsgd.hierarchy import Group
-from hsgd.transport.base import Header, Operation, Payload, Roll, Transport, describe_meeting
+from hsgd.transport.base import Header, Operation, Roll, Transport, describe_meeting
+from hsgd.transport.payload import Payload
 
 
 class GradientObserver(Protocol):
@@ -55,7 +56,7 @@ class Rounds:
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         payload = self.replicas.payload()
-        own = [tensor.clone() for tensor in _all(payload)]
+        own = [tensor.clone() for tensor in payload.tensors]
         outer, self._showing_mean = self._showing_mean, True
         try:
             self._meet(self._everyone, Operation.AVERAGED, payload)
@@ -63,7 +64,7 @@ class Rounds:
             yield
         finally:
             self._showing_mean = outer
-            for tensor, values in zip(_all(self.replicas.payload()), own, strict=True):
+            for tensor, values in zip(self.replicas.payload().tensors, own, strict=True):
                 tensor.copy_(values)
 
     def finish(self) -> None:
@@ -114,9 +115,8 @@ class Rounds:
         payload: Payload,
         finished_after: int | None = None,
     ) -> Roll:
-        layout = layout_checksum(payload.mean, payload.mean_with_infinities, payload.first)
-        broken = tuple(self.transport.local_workers[row] for row in nonfinite_rows(payload.mean))
-        header = Header(operation, self.steps, layout, finished_after, broken)
+        broken = tuple(self.transport.local_workers[row] for row in payload.nonfinite_rows())
+        header = Header(operation, self.steps, payload.checksum, finished_after, broken)
         roll = self.transport.meet(groups, header)
         if roll.nonfinite:
             worker = roll.nonfinite[0]
@@ -128,7 +128,3 @@ class Rounds:
             )
             self.transport.fail(SyncError(message, step=self.steps, level=level, worker=worker))
         return roll
-
-
-def _all(payload: Payload) -> list[Tensor]:
-    return [*payload.mean, *payload.mean_with_infinities, *payload.first]

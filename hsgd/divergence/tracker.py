@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hsgd.averaging.replica import Shard, layout_checksum
+from hsgd.averaging.replica import Shard
 from hsgd.averaging.rounds import Rounds
 from hsgd.divergence.split import Divergence, noise_shares, summarise
 from hsgd.divergence.vectors import blocks, sketch
 from hsgd.errors import SyncError, require_int, require_positive
-from hsgd.transport.base import Header, Operation, Payload
+from hsgd.transport.base import Header, Operation
+from hsgd.transport.payload import Payload, layout_checksum
 
 #: Prime, so that the columns of a matrix do not fall on one another in the sketch.
 _SKETCH_SIZE = 4093

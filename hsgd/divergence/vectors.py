@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsgd.transport.base import sum_dtype
+from hsgd.transport.payload import sum_dtype
 
 _BLOCK_ELEMENTS = 2**21
 

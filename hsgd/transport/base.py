@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
-import torch
 from torch import Tensor
 
 from hsgd.errors import SyncError
 from hsgd.hierarchy import Group, Hierarchy
+from hsgd.transport.payload import Payload
 
 
 class Operation(enum.IntEnum):
@@ -26,17 +26,6 @@ class Operation(enum.IntEnum):
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
-
-
-@dataclass
-class Payload:
-    """Tensors to combine in place. Each has a leading axis of local workers."""
-
-    mean: list[Tensor] = field(default_factory=list)
-    #: Also averaged, but infinite on purpose in places, as an attention mask is.
-    mean_with_infinities: list[Tensor] = field(default_factory=list)
-    #: Set to the value of the group's first worker.
-    first: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -90,10 +79,6 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """Release connections and buffers."""
-
-
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def describe_meeting(header: Header, level: int) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hsgd.transport.base import Payload, sum_dtype
+from hsgd.transport.payload import Payload, sum_dtype
 
 #: A tensor up to this size is written only once all of its mean has arrived. Holding back more
 #: would break the bound on extra memory, so larger tensors are written in parts of this size.
@@ -35,22 +35,27 @@ class Bucket:
     ends_write: bool = True
 
     def __post_init__(self) -> None:
-        self.dtype = self.pieces[0].dtype
+        self.dtype, self.device = self.pieces[0].dtype, self.pieces[0].device
         self.sizes = [piece.numel() for piece in self.pieces]
         self.numel = sum(self.sizes)
+        self._flat = all(piece.dim() == 1 for piece in self.pieces)
 
     def as_one_view(self, device: torch.device) -> Tensor | None:
         """The bucket's values without a copy, where they lie in one run of memory."""
-        piece = self.pieces[0]
-        usable = len(self.pieces) == 1 and piece.device == device and piece.is_contiguous()
-        return piece.view(-1) if usable else None
+        usable = len(self.pieces) == 1 and self._flat and self.device == device
+        return self.pieces[0] if usable and self.pieces[0].is_contiguous() else None
 
     def read_into(self, buffer: Tensor) -> Tensor:
+        if self._flat and self.device == buffer.device:
+            return torch.cat(self.pieces, out=buffer)
         torch._foreach_copy_(self._slots(buffer), self.pieces)
         return buffer
 
     def write_from(self, buffer: Tensor) -> None:
-        torch._foreach_copy_(self.pieces, self._slots(buffer))
+        if self._flat and self.device == buffer.device and len(self.pieces) > 1:
+            torch.split_with_sizes_copy(buffer, self.sizes, out=self.pieces)
+        else:
+            torch._foreach_copy_(self.pieces, self._slots(buffer))
 
     def _slots(self, buffer: Tensor) -> list[Tensor]:
         return [
@@ -66,20 +71,21 @@ def working_bytes(payload: Payload) -> int:
 def cut(payload: Payload, bucket_bytes: int) -> list[Bucket]:
     """Buckets that cover each element once. Large tensors are sliced; small ones are packed."""
     buckets: list[Bucket] = []
-    packs: dict[tuple[Rule, torch.dtype], tuple[list[Tensor], int]] = {}
+    packs: dict[tuple[Rule, torch.dtype, str], tuple[list[Tensor], int]] = {}
     for rule, tensor in _tensors(payload):
         size = tensor.numel()
         capacity = max(bucket_bytes // _item_bytes(tensor.dtype, rule), 1)
         if 2 * size > capacity:
             buckets += _slices(tensor, rule, capacity)
         elif size:
-            pieces, filled = packs.get((rule, tensor.dtype), ([], 0))
+            kind = rule, tensor.dtype, tensor.device.type
+            pieces, filled = packs.get(kind, ([], 0))
             if filled + size > capacity:
                 buckets.append(Bucket(pieces, rule))
                 pieces, filled = [], 0
             pieces.append(tensor.view(-1) if tensor.is_contiguous() else _writable(tensor))
-            packs[rule, tensor.dtype] = pieces, filled + size
-    return buckets + [Bucket(pieces, rule) for (rule, _), (pieces, _) in packs.items()]
+            packs[kind] = pieces, filled + size
+    return buckets + [Bucket(pieces, rule) for (rule, *_), (pieces, _) in packs.items()]
 
 
 def views_of_range(tensor: Tensor, start: int, stop: int) -> list[Tensor]:

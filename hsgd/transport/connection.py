@@ -15,6 +15,8 @@ from torch import Tensor
 from hsgd.errors import SyncError
 from hsgd.transport.failures import FailureBoard, Note
 from hsgd.transport.links import Link, NcclLink, PeerLost
+from hsgd.transport.neighbours import find_neighbours
+from hsgd.transport.shared_memory import SharedMemoryLink
 
 
 class Connection:
@@ -35,12 +37,20 @@ class Connection:
         self._store = dist.PrefixStore(f"hsgd/{number}", shared)
         self._board = FailureBoard(self._store, self.worker, grace)
         self.control = self.data = self._join()
+        self.shortcut: SharedMemoryLink | None = None
 
-    def use_device(self, device: torch.device) -> None:
+    def choose_data_path(self, device: torch.device, shared_memory: bool) -> None:
         """Send data over NCCL if the user's group does. Otherwise it passes through host memory."""
         if self._uses_nccl and device.type == "cuda":
             store = dist.PrefixStore("nccl", self._store)
             self.data = NcclLink(store, self.worker, self.workers, self._patience, device)
+        elif shared_memory:
+            try:
+                neighbours = find_neighbours(self.worker, self.exchange_json, self._patience)
+            except (OSError, ValueError) as error:
+                message = f"construction at step 0 failed: a worker on this machine left ({error})"
+                raise SyncError(message, step=0) from error
+            self.shortcut = neighbours and SharedMemoryLink(self.data, neighbours)
 
     def exchange(self, members: Sequence[int], row: Tensor) -> Tensor:
         """Every member's ``row``. Each pair talks directly: one hop, and silence has a name."""
@@ -91,6 +101,8 @@ class Connection:
         self._closed_because = self._closed_because or reason
         self.control.close()
         self.data.close()
+        if self.shortcut is not None:
+            self.shortcut.close()
 
     def _join(self) -> Link:
         arrivals = [f"arrived/{worker}" for worker in range(self.workers)]

@@ -36,11 +36,14 @@ class Link:
     """
 
     device = torch.device("cpu")
+    #: Whether a receive may be posted long before its message is sent.
+    receives_early = True
+    #: TCP streams that share a slow link throttle one another, and the slowest sets the pace.
+    workers_per_stream = 4
 
     def __init__(self, store: dist.Store, worker: int, workers: int, patience: float) -> None:
         self.patience = patience
         self.bytes_sent: Counter[int] = Counter()
-        self.messages = 0
         self._pending: dict[int, list[tuple[int, Any]]] = {}
         self._tickets = itertools.count()
         self._backend = self._connect(store, worker, workers)
@@ -49,7 +52,6 @@ class Link:
         """Start messages and return a ticket. Two peers must post theirs in the same order."""
         ticket = next(self._tickets)
         self._pending[ticket] = self._start(sends, receives, tag)
-        self.messages += len(sends)
         for peer, tensor in sends:
             self.bytes_sent[peer] += tensor.nbytes
         return ticket
@@ -88,6 +90,9 @@ class Link:
 
 class NcclLink(Link):
     """The same over NCCL, for tensors on one CUDA device."""
+
+    receives_early = False  # it would hold up the stream
+    workers_per_stream = 1
 
     def __init__(
         self, store: dist.Store, worker: int, workers: int, patience: float, device: torch.device

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hsgd.errors import SyncError
 from hsgd.hierarchy import Group, Hierarchy
-from hsgd.transport.base import Header, Payload, Roll, sum_dtype
+from hsgd.transport.base import Header, Roll
+from hsgd.transport.payload import Payload, sum_dtype
 
 
 class MemoryTransport:
@@ -114,5 +115,7 @@ class _Block:
         groups, members, *shape = values.shape
         # The user's autocast must not lower the precision of a mean.
         with torch.autocast(values.device.type, enabled=False):
-            total = self._shares.to(values.dtype) @ values.reshape(groups, members, math.prod(shape))
+            total = self._shares.to(values.dtype) @ values.reshape(
+                groups, members, math.prod(shape)
+            )
         return total.view(groups, 1, *shape)

@@ -17,6 +17,7 @@ class TransportOptions:
             link; ``"flat"`` takes fewer hops, for fast links. ``"auto"`` chooses for each group
             from the speed of its first rounds. Pin one for runs that must repeat bit for bit.
         bucket_bytes: the size of one message. By default it follows the model's size.
+        shared_memory: let workers on one Linux machine pass data through memory.
         host: this worker's machine, for ``groups="host"``. By default, its host name.
 
     >>> TransportOptions(algorithm="tiered").algorithm
@@ -25,11 +26,14 @@ class TransportOptions:
 
     algorithm: Literal["auto", "tiered", "flat"] = "auto"
     bucket_bytes: int | None = None
+    shared_memory: bool = True
     host: str | None = None
 
     def __post_init__(self) -> None:
         if self.algorithm not in ("auto", "tiered", "flat"):
-            raise ValueError(f'algorithm must be "auto", "tiered" or "flat", got {self.algorithm!r}')
+            raise ValueError(
+                f'algorithm must be "auto", "tiered" or "flat", got {self.algorithm!r}'
+            )
         if self.bucket_bytes is not None:
             require_int("bucket_bytes", self.bucket_bytes, 1)
         if self.host is not None and not isinstance(self.host, str):

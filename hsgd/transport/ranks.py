@@ -13,10 +13,11 @@ from torch import Tensor
 
 from hsgd.errors import SyncError
 from hsgd.hierarchy import Group, Hierarchy
-from hsgd.transport.base import Header, Operation, Payload, Roll, describe_meeting
+from hsgd.transport.base import Header, Operation, Roll, describe_meeting
 from hsgd.transport.connection import Connection
 from hsgd.transport.failures import Note
 from hsgd.transport.options import TransportOptions
+from hsgd.transport.payload import Payload
 from hsgd.transport.pipeline import Pipeline
 from hsgd.transport.routes import Routes, build_tree
 from hsgd.transport.tuning import AlgorithmChoice
@@ -60,13 +61,15 @@ class RankTransport:
         self.bytes_sent: Counter[tuple[Operation, int]] = Counter()
         self._worker = connection.worker
         self._pinned = options.algorithm != "auto"
-        self._pipeline = Pipeline(connection.data, options.bucket_bytes)
+        self._pipeline = Pipeline(connection.data, connection.shortcut, options.bucket_bytes)
         trees = [
             build_tree(hierarchy, weights, hierarchy.group_of(self._worker, level))
             for level in range(len(hierarchy.levels))
         ]
+        per_stream = connection.data.workers_per_stream
         self._routes = [
-            {flat: Routes(tree, self._worker, flat) for flat in (False, True)} for tree in trees
+            {flat: Routes(tree, self._worker, flat, per_stream) for flat in (False, True)}
+            for tree in trees
         ]
         self.choices = [AlgorithmChoice.start(tree, options.algorithm) for tree in trees]
         self._header, self._group = Header(Operation.CONSTRUCTION, 0), hierarchy.everyone
@@ -112,7 +115,9 @@ class RankTransport:
         whole_model = self._header.operation in _WHOLE_MODEL
         started = time.perf_counter()
         with self._guarded():
-            size = self._pipeline.run(self._routes[group.level][whole_model and choice.flat], payload)
+            size = self._pipeline.run(
+                self._routes[group.level][whole_model and choice.flat], payload
+            )
         if whole_model and self._worker == group.workers[0]:
             choice.record(size / (time.perf_counter() - started))
 

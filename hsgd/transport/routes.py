@@ -1,7 +1,7 @@
 """The path of one bucket: up a tree to the worker that owns it, and back down.
 
-Each group is represented by one member, a different one from bucket to bucket. So all members
-share the work, whatever the groups' sizes, and a bucket crosses each link once in each direction.
+Each group is represented by one member, which may change from bucket to bucket to share the work.
+Whatever the groups' sizes, a bucket crosses each link once in each direction.
 """
 
 from __future__ import annotations
@@ -24,11 +24,6 @@ class Node:
     workers: tuple[int, ...]
     weight: float
     children: tuple[Node, ...] = ()
-
-    @cached_property
-    def cycle(self) -> int:
-        """After how many buckets the representatives repeat."""
-        return max(len(self.children), 1) * math.lcm(*(child.cycle for child in self.children))
 
     @cached_property
     def height(self) -> int:
@@ -90,16 +85,20 @@ def _merge(nodes: list[Node], keys: Sequence[Hashable]) -> list[Node]:
 class Routes:
     """One worker's hops, upward, for every bucket. Turn 0 is owned by the group's first worker."""
 
-    def __init__(self, tree: Node, worker: int, flat: bool) -> None:
+    def __init__(self, tree: Node, worker: int, flat: bool, workers_per_stream: int) -> None:
+        """One worker in ``workers_per_stream`` takes turns at representing its site."""
         self.worker = worker
         self.tiers = 1 if flat else tree.height
         self.fan_in = len(tree.workers) if flat else tree.fan_in
+        largest = max((len(child.workers) for child in tree.children), default=1)
+        streams = math.ceil(largest / (1 if flat else workers_per_stream))
+        self._cycle = max(len(tree.children), 1) * streams
         self._tree = tree
         self._plan = self._flat if flat else self._tiered
         self._known: dict[int, tuple[Hop, ...]] = {}
 
     def hops(self, turn: int) -> tuple[Hop, ...]:
-        turn %= self._tree.cycle
+        turn %= self._cycle
         if turn not in self._known:
             self._known[turn] = self._plan(turn)
         return self._known[turn]

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test lint format
+
+demo: $(READY)
+	$(BIN)/hsgd train $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(READY): setup.cfg requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --requirement requirements-dev.txt
+	touch $@

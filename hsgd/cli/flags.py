@@ -1,0 +1,86 @@
+"""The flags of `hsgd train`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from hsgd import __version__
+
+
+class UsageError(ValueError):
+    """The flags cannot work. Shown as one line."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="hsgd", description="Hierarchical local SGD for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"hsgd {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "Train a many-channel vision transformer, on local workers or under torchrun."
+    train = commands.add_parser("train", help=summary, description=summary, allow_abbrev=False)
+
+    def section(title: str) -> Callable[..., object]:
+        group = train.add_argument_group(title)
+
+        def add(*names: str, help: str, **options: object) -> object:
+            suffix = " (default: %(default)s)" if options.get("default") is not None else ""
+            return group.add_argument(*names, help=help + suffix, **options)  # type: ignore[arg-type]
+
+        return add
+
+    add = section("hierarchy")
+    add("--workers", type=_whole(1), help="how many (default: 4; under torchrun, all ranks)")
+    add("--groups", type=_groups, help='how many, or "host" for one per machine (default: 2)')
+    add("-I", "--I", "--local-period", dest="local_period", type=_whole(1), default=5,
+        help="steps between rounds inside a group")  # fmt: skip
+    add("-G", "--G", "--global-period", dest="global_period", type=_whole(1), default=50,
+        help="steps between global rounds")  # fmt: skip
+    add("--algorithm", choices=["auto", "tiered", "flat"], default="auto", help="of the all-reduce")
+    add("--timeout", type=_positive, default=600, help="seconds to wait for another worker")
+
+    add = section("data")
+    add("--data", help="indian-pines or synthetic (default: the first, if installed)")
+    add("--skew", type=_positive, default=0.5, help="Dirichlet alpha: less skews the labels more")
+
+    add = section("training")
+    add("--steps", type=_whole(1), default=1000, help="for each worker")
+    add("--batch-size", type=_whole(1), default=16, help="for each worker")
+    add("--lr", type=_positive, default=2e-3, help="AdamW's peak learning rate")
+    add("--seed", type=_whole(0), default=0, help="for weights, splits and batches")
+    add(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes a GPU for each process"
+    )
+    add("--out", type=Path, help="folder for the log and plots (default: a new one in runs/)")
+    return parser
+
+
+def _whole(minimum: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {minimum}, got {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def _groups(text: str) -> int | str:
+    return text if text == "host" else _whole(1)(text)
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")

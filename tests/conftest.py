@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from hsgd.launch import LocalWorkers
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would restart the ranks again and again
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+class Ranks:
+    """Eight real gloo ranks, shared by all tests and restarted only after a failure."""
+
+    size = 8
+
+    def __init__(self):
+        self._pool = None
+
+    def __call__(self, workers, function, *args):
+        """Run ``function(group, *args)`` on the first ``workers`` ranks."""
+        from tests.helpers import run_in_group
+
+        if self._pool is None or self._pool.closed:
+            self._pool = LocalWorkers(self.size, import_once=True)
+        return self._pool.run(run_in_group, workers, function, args, timeout=150)[:workers]
+
+    def close(self):
+        if self._pool is not None:
+            self._pool.close()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    runner = Ranks()
+    yield runner
+    runner.close()

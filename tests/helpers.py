@@ -1,0 +1,66 @@
+import functools
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from hsgd import HSGD, Level
+
+TIMEOUT = timedelta(seconds=60)
+PAIRS = [Level(2, group_size=2), Level(4)]
+
+
+@functools.cache
+def subgroup(*members):
+    """Every rank of the pool must ask for the same groups in the same order."""
+    return dist.new_group(list(members), timeout=TIMEOUT)
+
+
+def run_in_group(workers, function, args):
+    group = subgroup(*range(workers))
+    if dist.get_rank() >= workers:
+        return None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=FutureWarning)
+        warnings.filterwarnings("error", category=DeprecationWarning, module="hsgd")
+        return function(group, *args)
+
+
+def wrap(group, parameters, levels=PAIRS, lr=1.0, **options):
+    inner = parameters
+    if not isinstance(inner, torch.optim.Optimizer):
+        inner = torch.optim.SGD(parameters, lr=lr)
+    return HSGD(inner, levels, process_group=group, **{"timeout": TIMEOUT} | options)
+
+
+def parameter(*values, dtype=torch.float64):
+    return torch.nn.Parameter(torch.tensor(values, dtype=dtype))
+
+
+def push(optimizer, tensor, amount):
+    """One step of SGD at lr 1 that adds ``amount``."""
+    tensor.grad = torch.full_like(tensor, -amount)
+    optimizer.step()
+
+
+def flat(tensors):
+    """All values as one vector, with sharded tensors gathered."""
+    whole = (t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors)
+    return torch.cat([tensor.detach().flatten() for tensor in whole])
+
+
+def communication(action):
+    """The names of the gloo calls that ``action`` makes, by torch's profiler."""
+    with torch.autograd.profiler.profile() as profile:
+        action()
+    return [event.name for event in profile.function_events if event.name.startswith("gloo:")]
+
+
+def outcome(action):
+    """The exception that ``action`` raises, or None."""
+    try:
+        action()
+    except Exception as error:
+        return error
+    return None

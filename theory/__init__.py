@@ -1,0 +1,1 @@
+"""Bounds and exact analysis of hierarchical SGD."""
