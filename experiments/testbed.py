@@ -60,6 +60,13 @@ class Sites:
         reports = (json.loads(self._run(site, command)) for site in range(self.count))
         return [report[0]["stats64"]["tx"]["bytes"] for report in reports]
 
+    @contextlib.contextmanager
+    def inside(self, site: int) -> Iterator[None]:
+        """Processes started in this block live at ``site``, whose address is 192.0.2.(site + 1)."""
+        with _returning_home():
+            _call("setns", self._namespaces[site], _CLONE_NEWNET)
+            yield
+
     def close(self) -> None:
         while self._namespaces:
             os.close(self._namespaces.pop())
@@ -86,8 +93,7 @@ class Sites:
         return f"/proc/{os.getpid()}/fd/{self._namespaces[site]}"
 
     def _run(self, site: int, command: str) -> str:
-        with _returning_home():
-            _call("setns", self._namespaces[site], _CLONE_NEWNET)
+        with self.inside(site):
             done = subprocess.run(command.split(), capture_output=True, text=True, timeout=30)
         if done.returncode:
             raise TestBedUnavailable(f"`{command}` failed: {done.stderr.strip()}")

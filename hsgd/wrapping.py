@@ -57,7 +57,7 @@ class OptimizerWrapper(torch.optim.Optimizer):
         self.optimizer.defaults = value
 
     def __getattr__(self, name: str) -> Any:
-        """The inner optimizer's own extras, such as a schedule-free one's ``train`` and ``eval``."""
+        """The inner optimizer's extras, such as a schedule-free one's ``train`` and ``eval``."""
         if name.startswith("_") or name in ("optimizer", *_SCALER_ATTRIBUTES):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.optimizer, name)

@@ -35,7 +35,7 @@ class Replicas(Protocol):
 
 
 class RankReplica:
-    """One rank's model. Looked up anew for each round, since users rebind buffers and add groups."""
+    """One rank's model. Looked up for each round, since users rebind buffers and add groups."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module | None) -> None:
         self.optimizer = optimizer

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hsgd.data.scenes import Scene, held_out_area
 from hsgd.data.splits import dirichlet
-from hsgd.dchag import BaselineAggregator, Classifier, Transformer
+from hsgd.dchag import ChannelAggregator, Classifier, Transformer
 
 _WINDOW, _PATCH, _DIM, _HEADS, _DEPTH = 9, 3, 48, 4, 2
 
@@ -37,7 +37,7 @@ class Classification:
         self._test = np.argwhere((scene.labels > 0) & held_out)[worker :: flags.workers]
         self.samples = len(self._own)
         self.model = Classifier(
-            BaselineAggregator(len(values), _PATCH, _DIM, _HEADS),
+            ChannelAggregator(len(values), _PATCH, _DIM, _HEADS),
             Transformer(_DIM, _DEPTH, _HEADS),
             (_WINDOW // _PATCH) ** 2,
             int(scene.labels.max()),

@@ -51,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--skew", type=_positive, default=0.5, help="Dirichlet alpha: less skews the labels more")
 
     add = section("training")
-    add("--steps", type=_whole(1), default=1000, help="for each worker")
+    add("--steps", type=_whole(1), default=2000, help="for each worker")
     add("--batch-size", type=_whole(1), default=16, help="for each worker")
     add("--lr", type=_positive, default=2e-3, help="AdamW's peak learning rate")
     add("--seed", type=_whole(0), default=0, help="for weights, splits and batches")

@@ -46,11 +46,9 @@ def _train(flags: Namespace) -> None:
     leader = not launched or os.environ["RANK"] == "0"
     _settle_hierarchy(flags, int(os.environ["WORLD_SIZE"]) if launched else None)
     _settle_data(flags, leader)
-    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else flags.workers
-    if flags.device == "cuda" and torch.cuda.device_count() < local_processes:
-        raise UsageError(
-            f"--device cuda needs {local_processes} GPUs, but {torch.cuda.device_count()} are visible"
-        )
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else flags.workers
+    if flags.device == "cuda" and torch.cuda.device_count() < needed:
+        raise UsageError(f"--device cuda needs {needed} GPUs, but sees {torch.cuda.device_count()}")
     if leader:
         flags.out = _output_folder(flags.out)
     backend = "cpu:gloo,cuda:nccl" if flags.device == "cuda" else "gloo"

@@ -24,7 +24,7 @@ class Scene:
 
 
 def held_out_area(height: int, width: int) -> NDArray[np.bool_]:
-    """A quarter of the scene, in square blocks. Neighbouring pixels are too alike to split singly."""
+    """A quarter of the scene, in blocks: neighbouring pixels are too alike to split singly."""
     block = max(min(_BLOCK, height // 2, width // 2), 1)
     rows, columns = np.indices((height, width)) // block
     return (columns + 2 * rows) % 4 == 1

@@ -27,7 +27,7 @@ class Note:
 
 
 class FailureBoard:
-    """The workers' notes. The store may live in the failed worker, so no call outlasts ``grace``."""
+    """The workers' notes. The store may live in the failed worker, so no call exceeds `grace`."""
 
     def __init__(self, store: dist.Store, worker: int, grace: float) -> None:
         self._store = store

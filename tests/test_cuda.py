@@ -1,0 +1,27 @@
+"""Skipped without GPUs."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from hsgd import DivergenceTracker, Level
+from hsgd.launch import LocalWorkers
+from tests.helpers import push, wrap
+
+
+def average_on_gpu():
+    rank = dist.get_rank()
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    x = torch.nn.Parameter(torch.zeros(10**6, device="cuda"))
+    optimizer = wrap(None, [x], [Level(1)], weight=1 + 2 * rank)
+    push(optimizer, x, 4.0 * rank)
+    return *x.unique().tolist(), DivergenceTracker(optimizer).measure().total / len(x)
+
+
+@pytest.mark.parametrize(("backend", "gpus"), [("gloo", 1), ("nccl", 2)])
+def test_cuda_tensors_are_averaged(backend, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    with LocalWorkers(2, backend=backend) as pool:
+        np.testing.assert_allclose(pool.run(average_on_gpu, timeout=120), [(3, 3)] * 2, rtol=1e-4)

@@ -1,0 +1,46 @@
+"""The examples in examples/, the README and docs/ run as written."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.commands import ON_LOOPBACK, ROOT, TORCHRUN, output_of
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_blocks(_, blocks):
+    """With the names that the docs take for granted."""
+    names = {
+        "model": torch.nn.Linear(8, 1),
+        "loader": [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(6)],
+        "loss_fn": torch.nn.functional.mse_loss,
+    }
+    with mock.patch("torch.distributed.init_process_group"):  # these ranks have joined already
+        for block in blocks:
+            exec(block, names)
+    return True
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_python_blocks_run_on_real_ranks(ranks, page):
+    assert all(ranks(8, run_blocks, code_of(page)))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("script", ["minimal.py", "ddp_inside_groups.py"])
+def test_examples_train_under_torchrun(script):
+    output = output_of(*TORCHRUN, *ON_LOOPBACK, "--nproc-per-node=4", ROOT / "examples" / script)
+    steps, error = re.search(r"steps (\d+), error ([\d.]+)", output).groups()
+    assert int(steps) == 130 and float(error) < 0.05

@@ -1,0 +1,57 @@
+"""Workers at separate sites, in network namespaces."""
+
+import contextlib
+import json
+
+import pytest
+
+from experiments import round_speed
+from experiments.testbed import Sites, TestBedUnavailable
+from hsgd.telemetry.log import read_log
+from tests.commands import TORCHRUN, started
+
+
+@contextlib.contextmanager
+def sites_or_skip(count):
+    try:
+        sites = Sites(count, megabits=500)
+    except TestBedUnavailable as error:
+        pytest.skip(str(error))
+    with contextlib.closing(sites):
+        yield sites
+
+
+@pytest.mark.parametrize(
+    ("site_of_rank", "models"), [([0, 1, 0, 0, 1], 1.0), ([0, 0, 1, 1, 2, 2], 4 / 3)]
+)
+def test_a_global_round_sends_the_least_by_the_interfaces_counters(site_of_rank, models):
+    count = max(site_of_rank) + 1
+    groups = [[r for r, at in enumerate(site_of_rank) if at == site] for site in range(count)]
+    with sites_or_skip(count) as sites, sites.workers(site_of_rank) as pool:
+        pool.run(round_speed.set_up, 6, 2**18, groups, True, timeout=60)
+        before = sites.bytes_sent()
+        pool.run(round_speed.timed_round, "hsgd", timeout=60)
+        sent = [b - a for a, b in zip(before, sites.bytes_sent(), strict=True)]
+    assert all(models <= each / (6 * 2**20) <= 1.02 * models for each in sent)
+
+
+def test_two_torchrun_agents_train_together(tmp_path):
+    launch = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--master-addr=192.0.2.1"]
+    flags = ["--data=synthetic", "--steps=4", "-I2", "-G4", f"--out={tmp_path}"]
+    with sites_or_skip(2) as sites, contextlib.ExitStack() as running:
+        agents = []
+        for site in range(2):
+            command = *launch, f"--node-rank={site}", "-m", "hsgd", "train", *flags
+            with sites.inside(site):
+                agents.append(running.enter_context(started(*command, GLOO_SOCKET_IFNAME="site")))
+        for agent in agents:
+            errors = agent.communicate(timeout=150)[1]
+            assert agent.returncode == 0, errors
+    assert read_log(tmp_path / "log.jsonl")[-1]["levels"][1]["bytes"] > 0
+
+
+def test_the_round_benchmark_runs(tmp_path, capsys):
+    round_speed.main(["--quick", "--out", str(tmp_path)])
+    results = json.loads((tmp_path / "round_speed.json").read_text())
+    assert all(ms > 0 for result in results.values() for ms in result["ms"].values())
+    assert "loopback, global round: speed-up" in capsys.readouterr().out
