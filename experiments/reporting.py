@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def target_table(targets: Iterable[Target]) -> str:
     return table(["target", "measured", "goal", ""], (target.row() for target in targets))
+
+
+def resident_megabytes(field: str) -> float:
+    """This process's memory by Linux's count: "VmRSS" now, or "VmHWM" at its peak."""
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) * 1024 / 1e6
 
 
 def save_json(path: Path, results: Any) -> None:

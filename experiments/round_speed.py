@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +14,14 @@ from torch.distributed.algorithms.model_averaging.hierarchical_model_averager im
     HierarchicalModelAverager,
 )
 
-from experiments.reporting import Target, parser_for, save_json, table, target_table
+from experiments.reporting import (
+    Target,
+    parser_for,
+    resident_megabytes,
+    save_json,
+    table,
+    target_table,
+)
 from experiments.testbed import TestBedUnavailable, two_sites
 from hsgd import HSGD, Level, TransportOptions
 from hsgd.launch import LocalWorkers
@@ -56,7 +61,7 @@ def set_up(count: int, elements: int, groups: list[list[int]], global_round: boo
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it advises DDP for a period of 1
         sizes = {1: workers} if global_round else {1: size, far_period: workers}
-        theirs = HierarchicalModelAverager(sizes)  # type: ignore[arg-type]
+        theirs = HierarchicalModelAverager(sizes)
     theirs.step = 1
     _contenders.update(
         hsgd=ours.step,
@@ -102,12 +107,6 @@ def compare(
         "ms": {name: 1e3 * statistics.median(s[WARM_UP_ROUNDS:]) for name, s in seconds.items()},
         "models": {n: statistics.mean(s[WARM_UP_ROUNDS:]) / model_bytes for n, s in sent.items()},
     }
-
-
-def resident_megabytes(field: str) -> float:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024 / 1e6
 
 
 def extra_memory(count: int, elements: int) -> float:

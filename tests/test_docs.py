@@ -15,8 +15,9 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_blocks(_, blocks):
+def run_blocks(group, blocks):
     """With the names that the docs take for granted."""
+    torch.manual_seed(group.rank())
     names = {
         "model": torch.nn.Linear(8, 1),
         "loader": [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(6)],

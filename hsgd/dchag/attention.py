@@ -21,7 +21,7 @@ class Weights(NamedTuple):
     value: Tensor
 
     def probe(self) -> Tensor:
-        """(heads, dim): the query does not depend on the input, so it absorbs the key projection."""
+        """(heads, dim): the query is the same for any input, so it absorbs the key projection."""
         return (self.query.unsqueeze(1) @ self.key).squeeze(1) / math.sqrt(self.query.shape[1])
 
 

@@ -41,6 +41,6 @@ def plot_run(log: Path, picture: Path) -> None:
         traffic.bar_label(bars, fmt="{:,.1f}")
     traffic.set_xticks(range(len(levels)), [level["name"] for level in levels])
     traffic.set(title="Sent by all workers", ylabel="MB")
-    traffic.margins(y=0.3)
+    traffic.margins(y=0.45)
     traffic.legend(loc="upper center")
     figure.savefig(picture, dpi=120)

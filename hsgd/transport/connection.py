@@ -50,7 +50,8 @@ class Connection:
             except (OSError, ValueError) as error:
                 message = f"construction at step 0 failed: a worker on this machine left ({error})"
                 raise SyncError(message, step=0) from error
-            self.shortcut = neighbours and SharedMemoryLink(self.data, neighbours)
+            if neighbours is not None:
+                self.shortcut = SharedMemoryLink(self.data, neighbours)
 
     def exchange(self, members: Sequence[int], row: Tensor) -> Tensor:
         """Every member's ``row``. Each pair talks directly: one hop, and silence has a name."""

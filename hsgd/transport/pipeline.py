@@ -17,7 +17,7 @@ from hsgd.transport.routes import Hop, Routes
 from hsgd.transport.shared_memory import SharedMemoryLink
 
 _KIB = 1024
-_IN_FLIGHT_BYTES = 16 * _KIB**2
+_IN_FLIGHT_BYTES = 8 * _KIB**2
 #: In one hop the cost per message counts. With tiers, the slow link idles for a few buckets at
 #: the start and the end of a round, so there should be many.
 _LARGEST_BUCKET = SLOT_BYTES

@@ -80,7 +80,8 @@ class SharedMemoryLink:
         self._open.clear()
 
     def _by_distance(self, messages: Messages) -> tuple[Messages, Messages]:
-        near, far = [], []
+        near: list[tuple[int, Tensor]] = []
+        far: list[tuple[int, Tensor]] = []
         for peer, tensor in messages:
             fits = peer in self._neighbours.sockets and tensor.nbytes <= SLOT_BYTES
             (near if fits else far).append((peer, tensor))
