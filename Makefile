@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint format
+.PHONY: demo reproduce test lint format
 
 demo: $(READY)
 	$(BIN)/hsgd train $(ARGS)
+
+reproduce: $(READY)
+	$(BIN)/python -m experiments.reproduce $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)

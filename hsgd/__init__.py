@@ -5,6 +5,7 @@ from hsgd.divergence.tracker import DivergenceTracker
 from hsgd.errors import MismatchError, SyncError
 from hsgd.hierarchy import Group, Hierarchy, Level
 from hsgd.optimizer import HSGD, LevelTraffic
+from hsgd.simulator.simulator import Simulator
 from hsgd.transport.options import TransportOptions
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __all__ = [
     "Level",
     "LevelTraffic",
     "MismatchError",
+    "Simulator",
     "SyncError",
     "TransportOptions",
 ]

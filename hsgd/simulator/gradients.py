@@ -1,0 +1,154 @@
+"""All workers' losses and gradients: vectorised where that is right and faster, else in a loop."""
+
+from __future__ import annotations
+
+import copy
+import random
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+from torch.utils._pytree import tree_map, tree_map_only
+
+from hsgd.simulator.stack import Stack
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+#: On a CPU, workers are vectorised in chunks whose activations stay near the cache.
+_CHUNK_ELEMENTS = 2**21
+#: With more than this in one worker's convolutions, a grouped convolution loses to a loop.
+_LARGE_CONVOLUTIONS = 2**22
+
+
+class CannotVectorise(Exception):
+    """The model must run worker by worker. The message says why."""
+
+
+def rows(batch: Any, which: int | slice) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor[which], batch)
+
+
+def backward_one(stack: Stack, loss_fn: LossFunction, batch: Any, worker: int) -> Tensor:
+    model, (inputs, targets) = stack.models[worker], rows(batch, worker)
+    model.zero_grad()
+    loss = _scalar(loss_fn(model(inputs), targets))
+    loss.backward()
+    stack.adopt_buffers(worker)
+    stack.gradients_by_worker = True
+    return loss.detach()
+
+
+class Vectorised:
+    """Steps many workers through one module with ``torch.func``."""
+
+    def __init__(self, stack: Stack, loss_fn: LossFunction, batch: Any) -> None:
+        self._stack, self._loss_fn = stack, loss_fn
+        self._module = copy.deepcopy(stack.template).requires_grad_(False)
+        activations, convolutions = _rehearse(copy.deepcopy(self._module), loss_fn, rows(batch, 0))
+        self._chunk = stack.workers
+        if all(each.is_cpu for each in stack.parameters.values()):
+            if convolutions > _LARGE_CONVOLUTIONS:
+                raise CannotVectorise("its convolutions are faster one worker at a time on a CPU")
+            self._chunk = max(_CHUNK_ELEMENTS // max(activations, 1), 2)
+
+    def backward(self, batch: Any) -> Tensor:
+        """Set the stack's gradients and return the losses."""
+        stack = self._stack
+        starts = range(0, stack.workers, self._chunk)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                chunks = [self._chunk_backward(batch, slice(s, s + self._chunk)) for s in starts]
+        except Exception as error:  # if the mistake is the user's, the loop raises it again
+            raise CannotVectorise(str(error).partition("\n")[0]) from error
+        losses, *gradients = (_joined(parts) for parts in zip(*chunks, strict=True))
+        trainable = (each for each in stack.parameters.values() if each.requires_grad)
+        for parameter, gradient in zip(trainable, gradients, strict=True):
+            parameter.grad = gradient
+        assert losses is not None
+        return losses
+
+    def _chunk_backward(self, batch: Any, chunk: slice) -> list[Tensor | None]:
+        parameters = {
+            name: each.detach()[chunk].requires_grad_(each.requires_grad)
+            for name, each in self._stack.parameters.items()
+        }
+        buffers = {name: each[chunk] for name, each in self._stack.buffers.items()}
+        axes = tree_map(lambda leaf: 0 if isinstance(leaf, Tensor) else None, batch)
+        together = vmap(self._loss, in_dims=(0, 0, axes), randomness="different")
+        losses, rebound = together(parameters, buffers, rows(batch, chunk))
+        trainable = [each for each in parameters.values() if each.requires_grad]
+        gradients = torch.autograd.grad(losses.sum(), trainable, allow_unused=True)
+        for name, values in rebound.items():
+            buffers[name].copy_(values.detach())
+        return [losses.detach(), *gradients]
+
+    def _loss(
+        self, parameters: dict[str, Tensor], buffers: dict[str, Tensor], batch: Any
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        tensors = parameters | buffers  # functional_call records rebound buffers in here
+        loss = self._loss_fn(functional_call(self._module, tensors, (batch[0],)), batch[1])
+        return _scalar(loss), {n: tensors[n] for n in buffers if tensors[n] is not buffers[n]}
+
+
+def _rehearse(model: nn.Module, loss_fn: LossFunction, batch: Any) -> tuple[int, int]:
+    """One worker's activations and convolution multiply-adds, from a run on a spare copy.
+
+    It also finds what ``vmap`` would silently share between workers.
+    """
+    sizes = [0, 0]
+
+    def count(module: nn.Module, _inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            sizes[0] += output.numel()
+            if isinstance(module, nn.modules.conv._ConvNd):
+                sizes[1] += output.numel() * module.weight[0].numel()
+
+    def attributes() -> list[object]:
+        values = [
+            v for m in model.modules() for k, v in vars(m).items() if k != "_flat_weight_refs"
+        ]
+        return [(id(v), len(v)) if isinstance(v, list | dict) else _identity(v) for v in values]
+
+    for module in model.modules():
+        module.register_forward_hook(count)
+    before, generators = attributes(), _foreign_random_state()
+    with torch.no_grad():
+        _scalar(loss_fn(model(batch[0]), batch[1]))
+    if attributes() != before:
+        raise CannotVectorise("its forward pass changes attributes that are not buffers")
+    if _foreign_random_state() != generators:
+        raise CannotVectorise("its forward pass draws random numbers outside torch")
+    return sizes[0], sizes[1]
+
+
+def _identity(value: object) -> object:
+    if isinstance(value, Tensor):
+        return id(value), value._version
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, random.Random):
+        return value.getstate()
+    return value if isinstance(value, int | float | str) else id(value)
+
+
+def _foreign_random_state() -> object:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _scalar(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(f"loss_fn must return one number for one worker's batch, got {got}")
+    return loss.reshape(())
+
+
+def _joined(parts: tuple[Any, ...]) -> Tensor | None:
+    if parts[0] is None:
+        return None
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,119 @@
+"""The workers' optimizers: one over the whole stack where that changes nothing, else one each."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from hsgd.simulator.stack import Stack
+
+OptimizerFactory = Callable[[list[nn.Parameter]], optim.Optimizer]
+
+#: These treat every element alone. A subclass may not, so classes are matched exactly.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adadelta, optim.Adagrad),
+    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+)
+
+
+def lead_optimizer(
+    make_optimizer: OptimizerFactory, template: nn.Module
+) -> tuple[optim.Optimizer, list[str]]:
+    """An optimizer for one worker, so that groups chosen by shape are right, and what it trains."""
+    lead = make_optimizer(list(template.parameters()))
+    if not isinstance(lead, optim.Optimizer):
+        raise TypeError(f"make_optimizer must return a torch optimizer, got {lead!r}")
+    names = {parameter: name for name, parameter in template.named_parameters()}
+    if any(parameter not in names for parameter in _parameters(lead)):
+        raise ValueError("make_optimizer must use the parameters that it is given, and no others")
+    return lead, [names[parameter] for parameter in _parameters(lead)]
+
+
+class Optimizers:
+    """``lead`` holds the hyperparameters. It steps the stack, or each worker's own follows it."""
+
+    def __init__(self, lead: optim.Optimizer, make: OptimizerFactory, stack: Stack) -> None:
+        self.lead, self._make, self._stack = lead, make, stack
+        self.by_worker: list[optim.Optimizer] = []
+        self._passed_on = _settings(lead)
+        closure = inspect.signature(lead.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        hooked = lead._optimizer_step_pre_hooks or lead._optimizer_step_post_hooks
+        self.stacked = type(lead) in _ELEMENTWISE and not hooked and "step" not in vars(lead)
+        if self.stacked:
+            self._take_over_stack()
+        else:
+            self.split()
+
+    def split(self) -> None:
+        """Give each worker an optimizer of its own, with its rows of the state so far."""
+        if self.by_worker:
+            return
+        for worker, model in enumerate(self._stack.models):
+            own = self._make(list(model.parameters()))
+            self.by_worker.append(own)
+            for stacked, parameter in zip(_parameters(self.lead), _parameters(own), strict=True):
+                if self.stacked and stacked in self.lead.state:
+                    state = self.lead.state[stacked].items()
+                    own.state[parameter] = {key: _row(value, worker) for key, value in state}
+        self.lead.state.clear()
+        self.stacked = False
+
+    def step(self) -> None:
+        if self.stacked:
+            self.lead.step()
+            return
+        self.follow_lead()
+        for worker, own in enumerate(self.by_worker):
+            if not self._stack.gradients_by_worker:
+                for stacked, mine in zip(
+                    self._stack.parameters.values(), _parameters(own), strict=True
+                ):
+                    mine.grad = None if stacked.grad is None else stacked.grad[worker].clone()
+            own.step()
+
+    def follow_lead(self) -> None:
+        """Pass on only what a scheduler has changed: some optimizers keep state in their groups."""
+        settings = _settings(self.lead)
+        for index, (now, before) in enumerate(zip(settings, self._passed_on, strict=True)):
+            for key in (key for key in now if key not in before or _differ(now[key], before[key])):
+                for own in self.by_worker:
+                    own.param_groups[index][key] = copy.deepcopy(now[key])
+        self._passed_on = settings
+        vars(self.lead)["_opt_called"] = True  # or a scheduler warns that no step was taken
+
+    def _take_over_stack(self) -> None:
+        stacked = iter(self._stack.parameters.values())
+        for group in self.lead.param_groups:
+            group["foreach"] = False  # it may overwrite gradients, and gains nothing on few tensors
+            for position, single in enumerate(group["params"]):
+                group["params"][position] = whole = next(stacked)
+                for key, value in self.lead.state.pop(single, {}).items():  # as Adagrad has
+                    shaped = key != "step" and isinstance(value, Tensor)
+                    self.lead.state[whole][key] = (
+                        value.expand(whole.shape).clone() if shaped else value
+                    )
+
+
+def _parameters(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _settings(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
+    groups = optimizer.param_groups
+    return [{k: copy.deepcopy(v) for k, v in group.items() if k != "params"} for group in groups]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return bool(torch.as_tensor(one != other).any())
+
+
+def _row(value: Any, worker: int) -> Any:
+    return (
+        value[worker].clone() if isinstance(value, Tensor) and value.dim() else copy.deepcopy(value)
+    )

@@ -1,0 +1,221 @@
+"""The simulator: HSGD's rounds, over a transport that needs no processes."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
+
+from hsgd.averaging.rounds import Rounds
+from hsgd.errors import require_int, require_positive
+from hsgd.hierarchy import Hierarchy, Level
+from hsgd.simulator.gradients import CannotVectorise, LossFunction, Vectorised, backward_one
+from hsgd.simulator.optimizers import OptimizerFactory, Optimizers, lead_optimizer
+from hsgd.simulator.stack import Stack
+from hsgd.transport.memory import MemoryTransport
+
+
+class Simulator:
+    """Many workers in one process, under the same rules as ``HSGD`` on real ranks.
+
+    Args:
+        model: every worker starts from a copy, on its device and in its training mode.
+        loss_fn: ``loss_fn(outputs, targets)`` for one worker's batch.
+        make_optimizer: builds one worker's torch optimizer from its parameters.
+        levels: as for ``HSGD``.
+        workers: how many.
+        weights: each worker's weight in every mean.
+        hosts: each worker's machine, for ``groups="host"``.
+        warmup_steps: as for ``HSGD``.
+        seed: for the model's own randomness, such as dropout, which differs between workers.
+
+    >>> sim = Simulator(
+    ...     nn.Linear(4, 1), nn.MSELoss(), lambda params: torch.optim.SGD(params, lr=0.1),
+    ...     [Level(5, group_size=10), Level(50)], workers=20,
+    ... )
+    >>> sim.step(torch.randn(20, 8, 4), torch.randn(20, 8, 1)).shape
+    torch.Size([20])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        make_optimizer: OptimizerFactory,
+        levels: Sequence[Level],
+        workers: int = 20,
+        *,
+        weights: Sequence[float] | None = None,
+        hosts: Sequence[Hashable] | None = None,
+        warmup_steps: int = 0,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        if not callable(make_optimizer):
+            raise TypeError("make_optimizer must be a function from parameters to an optimizer")
+        self.hierarchy = Hierarchy(levels, workers, hosts)
+        self.seed = require_int("seed", seed, 0)
+        transport = MemoryTransport(self.hierarchy, _checked_weights(weights, workers))
+
+        template = copy.deepcopy(model)
+        lead, trained = lead_optimizer(make_optimizer, template)
+        #: Holds the hyperparameters of all workers' optimizers: attach schedulers to it.
+        self.optimizer = lead
+        self._stack = Stack(template, trained, workers)
+        self._optimizers = Optimizers(lead, make_optimizer, self._stack)
+        self.rounds = Rounds(transport, self._stack, require_int("warmup_steps", warmup_steps, 0))
+        #: Why the model runs one worker at a time, if it does. Known after the first step.
+        self.loop_reason = (
+            "its optimizer needs a closure" if self._optimizers.needs_closure else None
+        )
+        self._loss_fn = loss_fn
+        self._vectorised: Vectorised | None = None
+        self._schedulers: list[LRScheduler] = []
+        self._device = next(iter(self._stack.parameters.values())).device
+        self._seeds = torch.Generator().manual_seed(seed)
+
+    @property
+    def steps(self) -> int:
+        return self.rounds.steps
+
+    def step(self, inputs: Any, targets: Any = None) -> Tensor:
+        """Step every worker, hold the rounds that are due, and return the workers' losses.
+
+        ``inputs`` and ``targets`` are tensors, or nests of them, whose first axis is the worker.
+        """
+        self.rounds.require_own_weights("step()")
+        batch = self._checked((inputs, targets))
+        with self._own_randomness():
+            if self._optimizers.needs_closure:
+                losses = self._step_with_closures(batch)
+            else:
+                losses = self._backward(batch)
+                self.rounds.notify_observers()
+                self._optimizers.step()
+        self.rounds.after_step()
+        for scheduler in self._schedulers:
+            scheduler.step()
+        return losses
+
+    def backward(self, inputs: Any, targets: Any = None) -> Tensor:
+        """Compute losses and gradients, for a ``DivergenceTracker``, and change nothing else."""
+        batch, seeds = self._checked((inputs, targets)), self._seeds.get_state()
+        with self._own_randomness(), self._buffers_restored(always=True):
+            losses = self._backward(batch)
+        self._seeds.set_state(seeds)
+        return losses
+
+    def attach_scheduler(self, make: Callable[[torch.optim.Optimizer], LRScheduler]) -> LRScheduler:
+        """Build ``make(self.optimizer)`` and step it after every step."""
+        self._schedulers.append(make(self.optimizer))
+        return self._schedulers[-1]
+
+    def synchronize(self) -> None:
+        """Give every worker the global mean. The schedule does not move."""
+        self.rounds.synchronize()
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Hold the global mean on all workers inside ``with``, then restore their own models."""
+        return self.rounds.averaged()
+
+    def mean_model(self) -> nn.Module:
+        """A copy of the weighted mean of all workers."""
+        with self.averaged():
+            return self._stack.copy_of(0)
+
+    def worker_model(self, worker: int) -> nn.Module:
+        """A copy of one worker's model."""
+        if require_int("worker", worker, 0) >= self.hierarchy.workers:
+            raise IndexError(f"there is no worker {worker} among {self.hierarchy.workers}")
+        return self._stack.copy_of(worker)
+
+    def _backward(self, batch: Any) -> Tensor:
+        reason = self.loop_reason
+        if reason is None:
+            try:
+                with self._buffers_restored():
+                    if self._vectorised is None:
+                        with torch.random.fork_rng([]):
+                            self._vectorised = Vectorised(self._stack, self._loss_fn, batch)
+                    self._stack.gradients_by_worker = False
+                    return self._vectorised.backward(batch)
+            except CannotVectorise as refusal:
+                reason = str(refusal)
+        with self._buffers_restored():
+            workers = range(self.hierarchy.workers)
+            losses = [backward_one(self._stack, self._loss_fn, batch, j) for j in workers]
+        # Workers may now differ in which gradients exist, which one optimizer could not follow.
+        self._optimizers.split()
+        self.loop_reason = reason
+        return torch.stack(losses)
+
+    def _step_with_closures(self, batch: Any) -> Tensor:
+        if self.rounds.observers and self.rounds.at_common_point:
+            self.backward(*batch)
+            self.rounds.notify_observers()
+        self._optimizers.follow_lead()
+        return torch.stack([self._closure_step(batch, j) for j in range(self.hierarchy.workers)])
+
+    def _closure_step(self, batch: Any, worker: int) -> Tensor:
+        losses: list[Tensor] = []
+
+        def closure() -> Any:
+            losses.append(backward_one(self._stack, self._loss_fn, batch, worker))
+            return losses[-1]
+
+        self._optimizers.by_worker[worker].step(closure)
+        return losses[0]
+
+    def _checked(self, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+        workers = self.hierarchy.workers
+        inputs, targets = (
+            [tuple(leaf.shape) for leaf in tree_leaves(part) if isinstance(leaf, Tensor)]
+            for part in batch
+        )
+        if not inputs:
+            raise TypeError(f"inputs must hold a tensor, got {type(batch[0]).__name__}")
+        if any(shape[:1] != (workers,) for shape in inputs + targets):
+            raise ValueError(
+                f"the leading dimension must be the number of workers, {workers}, but inputs have "
+                f"shape {', '.join(map(str, inputs))} and targets {', '.join(map(str, targets))}"
+            )
+        return batch
+
+    @contextlib.contextmanager
+    def _buffers_restored(self, always: bool = False) -> Iterator[None]:
+        """A pass that fails halfway must not leave some workers' statistics updated."""
+        saved = [(buffer, buffer.clone()) for buffer in self._stack.buffers.values()]
+        restore = True
+        try:
+            yield
+            restore = always
+        finally:
+            for buffer, values in saved if restore else ():
+                buffer.copy_(values)
+
+    @contextlib.contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Results follow ``seed``, and the caller's generators are left as they were."""
+        on_gpu = self._device.type == "cuda"
+        seed = int(torch.randint(2**62, (), generator=self._seeds, device="cpu"))
+        with torch.random.fork_rng([self._device] if on_gpu else []), torch.enable_grad():
+            torch.default_generator.manual_seed(seed)
+            if on_gpu:
+                torch.cuda.default_generators[self._device.index].manual_seed(seed)
+            yield
+
+
+def _checked_weights(weights: Sequence[float] | None, workers: int) -> list[float]:
+    if weights is None:
+        return [1.0] * workers
+    listed = weights.tolist() if hasattr(weights, "tolist") else list(weights)
+    if len(listed) != workers:
+        raise ValueError(f"got {len(listed)} weights for {workers} workers")
+    return [require_positive(f"worker {j}'s weight", weight) for j, weight in enumerate(listed)]

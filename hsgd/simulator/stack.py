@@ -1,0 +1,94 @@
+"""Every worker's model, as tensors with a leading axis of workers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from hsgd.averaging.replica import Shard, as_real, mask_names, persistent_buffers, sort_by_rule
+from hsgd.transport.payload import Payload
+
+
+class Stack:
+    """``Replicas`` for a simulation. ``trained`` names the optimizer's parameters."""
+
+    def __init__(self, template: nn.Module, trained: Iterable[str], workers: int) -> None:
+        self.template, self.workers = template, workers
+        originals = dict(template.named_parameters())
+        self.parameters = {
+            name: _repeated(originals[name], workers).requires_grad_(originals[name].requires_grad)
+            for name in trained
+        }
+        self.buffers = {name: _repeated(each, workers) for name, each in template.named_buffers()}
+        masks = mask_names(template)
+        averaged = [(each.detach(), False) for each in self.parameters.values()]
+        averaged += [
+            (self.buffers[name], name in masks)
+            for name, _ in persistent_buffers(template)
+            if name in self.buffers  # a buffer that two modules share is listed once
+        ]
+        self._payload = sort_by_rule(averaged)
+        #: Whether the last gradients are on the workers' own models rather than on the stack.
+        self.gradients_by_worker = False
+
+    @cached_property
+    def models(self) -> list[nn.Module]:
+        """A module for each worker, whose tensors are its rows of the stack."""
+        return [self._model_over_rows(worker) for worker in range(self.workers)]
+
+    def copy_of(self, worker: int) -> nn.Module:
+        model = self.models[worker] if "models" in vars(self) else self._model_over_rows(worker)
+        # Copying a view would copy the whole stack, so the tensors are cloned beforehand.
+        clones: dict[int, Tensor] = {id(b): b.clone() for b in model.buffers()}
+        for each in model.parameters():
+            clones[id(each)] = nn.Parameter(each.detach().clone(), each.requires_grad)
+        for module in model.modules():  # such as an activation that the model has kept
+            kept = (v for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf)
+            clones.update({id(each): each.detach().clone() for each in kept})
+        return copy.deepcopy(model, clones)
+
+    def adopt_buffers(self, worker: int) -> None:
+        """Bring back into the stack the buffers that a forward pass has rebound."""
+        for name, buffer in self.models[worker].named_buffers():
+            row = self.buffers[name][worker]
+            if buffer.data_ptr() != row.data_ptr():
+                buffer.data = row.copy_(buffer.detach())
+
+    def payload(self) -> Payload:
+        return self._payload
+
+    def weights(self) -> list[Shard]:
+        return [Shard(as_real(each.detach())) for each in self.parameters.values()]
+
+    def gradients(self) -> list[Shard]:
+        if not self.gradients_by_worker:
+            return [Shard(as_real(_gradient(each))) for each in self.parameters.values()]
+        rows = ([_gradient(m.get_parameter(name)) for m in self.models] for name in self.parameters)
+        return [Shard(as_real(torch.stack(each))) for each in rows]
+
+    def _model_over_rows(self, worker: int) -> nn.Module:
+        # Frozen parameters never change, so all workers share the template's.
+        tensors: dict[int, Tensor] = {}
+        for name, each in self.template.named_parameters():
+            own = name in self.parameters
+            row = self.parameters[name].data[worker] if own else each.data
+            tensors[id(each)] = nn.Parameter(row, own and each.requires_grad)
+        for name, buffer in self.template.named_buffers():
+            tensors[id(buffer)] = self.buffers[name][worker].data
+        return copy.deepcopy(self.template, tensors)
+
+
+def _repeated(tensor: Tensor, workers: int) -> Tensor:
+    return (
+        tensor.detach().expand(workers, *tensor.shape).clone(memory_format=torch.contiguous_format)
+    )
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        return parameter.new_zeros(()).expand(parameter.shape)
+    return parameter.grad.to_dense().resolve_conj()

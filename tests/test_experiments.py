@@ -1,0 +1,73 @@
+import gzip
+import re
+import struct
+
+import numpy as np
+import pytest
+
+from experiments import reproduce, simulator_speed, study
+from experiments.workload import Run, simulate
+from hsgd.data import labelled
+from hsgd.data.scenes import DataError
+
+
+def test_everything_runs_quickly_on_digits_and_carries_on(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(study, "DEBIAN_FASHION_MNIST", tmp_path / "absent")
+    reproduce.main(["--quick", "--out", str(tmp_path)])
+    assert "using scikit-learn's digits" in capsys.readouterr().out
+    page = (tmp_path / "reproduction.md").read_text()
+    figures = re.findall(r"figures/\w+\.png", page)
+    assert len(figures) == 8 and all((tmp_path / figure).exists() for figure in figures)
+    assert "Holds: in float64" in page and "Holds: the smallest ratio" in page
+
+    lost, *kept = sorted((tmp_path / "runs").iterdir())
+    lost.unlink()
+    written = [path.stat().st_mtime_ns for path in kept]
+    reproduce.main(["--quick", "--out", str(tmp_path)])
+    assert [path.stat().st_mtime_ns for path in kept] == written
+    assert (tmp_path / "reproduction.md").read_text() == page
+
+
+def test_verdicts_follow_the_data():
+    base, jitter = np.array([1.0, 5, 9]), np.array([0.1, -0.1, 0])
+    assert study.ordering({"a": base + 1 + jitter, "b": base}) == "Holds."
+    assert "within the noise" in study.ordering({"a": base + jitter, "b": base})
+    assert study.ordering({"a": base - 1 + jitter, "b": base}).startswith("Does not hold")
+
+
+def test_the_simulator_benchmark_runs(capsys):
+    simulator_speed.main(["--quick"])
+    assert "speed-up" in capsys.readouterr().out
+
+
+def test_the_papers_setup_trains_vgg_on_cifar_files(tmp_path):
+    records = np.random.default_rng(0).integers(256, size=(20, 3073), dtype=np.uint8)
+    records[:, 0] = np.arange(20) % 10
+    for name in ("data_batch_1.bin", "test_batch.bin"):
+        records.tofile(tmp_path / name)
+    data = labelled.from_folder(tmp_path)
+    assert (data.train_labels[13], data.train_images[13, 2, 1, 5]) == (
+        3,
+        records[13, 1 + 2048 + 37],
+    )
+    setup = study.Study(None, ["--data", str(tmp_path)])
+    assert (setup.workers, setup.local, setup.far) == (10, 10, 50)
+    curves = simulate(Run(str(tmp_path), 2, ((1, 2), (2, 1)), "iid", 4, 2, batch=10, lr=0.02))
+    assert curves["loss"][1] < curves["loss"][0]
+    records.ravel()[:-1].tofile(tmp_path / "test_batch.bin")
+    with pytest.raises(DataError, match=r"test_batch\.bin is truncated"):
+        labelled.from_folder(tmp_path)
+
+
+def test_idx_files_are_read_plain_or_gzipped(tmp_path):
+    images = struct.pack(">4I", 0x803, 2, 2, 3) + bytes(range(12))
+    labels = struct.pack(">2I", 0x801, 2) + bytes([7, 1])
+    for name, content in (("images-idx3-ubyte", images), ("labels-idx1-ubyte", labels)):
+        (tmp_path / f"train-{name}").write_bytes(content)
+        (tmp_path / f"t10k-{name}.gz").write_bytes(gzip.compress(content))
+    data = labelled.from_folder(tmp_path)
+    assert data.train_images.tolist() == data.test_images.tolist()
+    assert (data.test_images[1, 0, 1, 0], data.test_labels.tolist()) == (9, [7, 1])
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(images[:-1])
+    with pytest.raises(DataError, match="truncated"):
+        labelled.from_folder(tmp_path)
