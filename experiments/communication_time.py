@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,14 @@ def cost(run: Run, steps: Any) -> Any:
 
 def experiment(study: Study) -> Finding:
     near, far = study.local, study.far
-    ours = f"H-SGD, I={near}, G={far}"
-    runs = {ours: study.run((near, 2), (far, 1))}
+    ours = [f"H-SGD, I={near}, G={far}, {kind} groups" for kind in ("random", "IID")]
+    runs = {
+        ours[0]: study.run((near, 2), (far, 1)),
+        ours[1]: study.run((near, 2), (far, 1), grouping="group-iid", diagnose=True),
+    }
     runs |= {f"local SGD, period {p}": study.run((p, 1)) for p in (near, 25, far)}
     results = study.results("communication time", runs)
-    target = float(np.floor(results[ours]["accuracy"].max(1).min())) - 1
+    target = float(np.floor(results[ours[0]]["accuracy"].max(1).min())) - 1
 
     figure, (axes,) = plots.panels(1)
     rows, spent = [], {}
@@ -38,7 +42,7 @@ def experiment(study: Study) -> Finding:
         spent[name] = cost(runs[name], np.minimum(steps, runs[name].steps))
         missed = int(np.isinf(steps).sum())
         needed = (
-            f"over {spent[name].mean():.0f} ({missed} seeds never)"
+            f"over {spent[name].mean():.0f} ({missed} did not get there)"
             if missed
             else plus_minus(spent[name], 0)
         )
@@ -50,17 +54,15 @@ def experiment(study: Study) -> Finding:
     plots.save(figure, study.out, "communication_time")
 
     verdicts = []
-    for name in list(results)[1:]:
-        verdict = (
-            ordering({name: spent[name], "H-SGD": spent[ours]}).split(":")[0].split(" for ")[0]
-        )
-        if np.isinf(first_reaching(results[name], target)).any() and verdict != "Holds.":
-            verdict = "Undecided, as it does not reach the target in every run"
-        verdicts.append(f"Against {name}: {verdict.rstrip('.')}.")
+    for mine, other in product(ours, list(results)[2:]):
+        verdict = ordering({other: spent[other], mine: spent[mine]}).split(" for ")[0].rstrip(".")
+        if np.isinf(first_reaching(results[other], target)).any() and verdict != "Holds":
+            verdict = "Undecided, as that does not always reach the target"
+        verdicts.append(f"- {mine}, against {other}: {verdict}.")
     return Finding(
         "Accuracy against communication time",
         "H-SGD reaches a good accuracy with less communication time than local SGD.",
-        " ".join(verdicts),
+        "By the time to the target:\n\n" + "\n".join(verdicts),
         table(["schedule", "final accuracy (%)", "time in all", f"time to {target:.0f}%"], rows)
         + "\nThe target is a point below the highest whole accuracy that every H-SGD run reaches.",
         "communication_time",

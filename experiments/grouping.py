@@ -36,7 +36,9 @@ def experiment(study: Study) -> Finding:
         f"The upward share rises: {ordering({name: shares[name] for name in reversed(names)})}",
         table(["grouping", "test accuracy (%)", "upward share of the divergence (%)"], rows)
         + f"\nRandom groups expect an upward share of {100 * upward_share(study.workers, 2):.1f}%. "
-        "Divergence is measured at the mean model, from two minibatches to remove noise.",
+        "Divergence is measured at the mean model, from two minibatches to remove noise. "
+        "The bounds depend on the grouping only through these figures. Real losses also depend on "
+        "which classes meet, so less upward divergence need not mean a better accuracy.",
         "grouping",
     )
 

@@ -43,7 +43,7 @@ def accuracy_curves(axes: Any, results: Mapping[str, Results], title: str) -> No
         band(axes, each["step"][0], each["accuracy"], label, index)
     early = min(each["accuracy"].mean(0)[each["step"].shape[1] // 10] for each in results.values())
     axes.set(title=title, xlabel="step", ylabel="test accuracy (%)")
-    axes.set_ylim(bottom=early - 6)
+    axes.set_ylim(bottom=max(early - 18, 0))
     axes.legend(fontsize=8, loc="lower right")
 
 

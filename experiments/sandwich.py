@@ -45,7 +45,7 @@ def experiment(study: Study) -> Finding:
     plots.accuracy_curves(measured, results, f"(a) {study.data_name}")
     for index, name in ((2, high), (3, outlier)):
         plots.band(drift, results[name]["step"][0], results[name]["upward drift"], name, index)
-    drift.set(title="(b) Drift between those 4 groups", xlabel="step", yscale="log")
+    drift.set(title="(b) Drift between the 4 groups", xlabel="step", ylim=(0, None))
     drift.set(ylabel="squared distance, before a global round")
     drift.legend(fontsize=8)
     names = [low, ours, high]
@@ -70,7 +70,7 @@ def experiment(study: Study) -> Finding:
         "The sandwich",
         "With 2 random groups, H-SGD lies between local SGD at period I and at period G.",
         f"Test accuracy: {ordering({name: final(results[name]) for name in names})} "
-        f"Exact error on quadratics: {ordering(dict(zip(names, -errors, strict=True)))} "
+        f"Exact error on quadratics: {ordering(dict(zip(names, -np.log10(errors), strict=True)))} "
         f"Bounds: {'Holds' if limits == sorted(limits) else 'Does not hold'}.",
         f"{table(header, rows)}\n{_outlier(results[outlier], results[high], far)}",
         "sandwich",
@@ -84,7 +84,7 @@ def _quadratics(
     near, far, workers = study.local, study.far, study.workers
     trees = [[Level(near)], [Level(near, group_size=workers // 2), Level(far)], [Level(far)]]
     hierarchies = [Hierarchy(levels, workers) for levels in trees]
-    problems = [Quadratic.random(workers, 3, 0.1, 3.0, seed) for seed in range(study.seeds)]
+    problems = [Quadratic.random(workers, 3, 0.1, 3.0, seed) for seed in range(4 * study.seeds)]
     steps, final_errors = 200 if study.quick else 1000, []
     for index, (name, hierarchy) in enumerate(zip(names, hierarchies, strict=True)):
         errors = np.array([expectations(p, hierarchy, 0.02, steps).excess_loss for p in problems])
@@ -92,7 +92,7 @@ def _quadratics(
         # Errors span decades, so the band is that of their logarithm.
         plots.band(exact, points, np.log10(errors[:, points]), name, index)
         final_errors.append(errors[:, -1])
-    exact.set(title="(c) Exact error on noisy quadratics", xlabel="step")
+    exact.set(title=f"(c) Exact error on {len(problems)} noisy quadratics", xlabel="step")
     exact.set(ylabel=r"$\log_{10}\,(E\,f(\bar w) - f^*)$")
     exact.legend(fontsize=8)
 
@@ -121,7 +121,9 @@ def _outlier(grouped: Results, ungrouped: Results, far: int) -> str:
     ratio = grouped["upward drift"].mean() / ungrouped["upward drift"].mean()
     return (
         f"**The sandwich orders bounds, not losses.** With 4 groups of consecutive classes, H-SGD "
-        f"ends {plus_minus(gap)} points from local SGD at period {far}: {place}. The bounds charge "
+        f"ends {plus_minus(gap)} points from local SGD at period {far}: {place}. Its test loss is "
+        f"{plus_minus(final(grouped, 'loss') - final(ungrouped, 'loss'), 2)} from that run's. "
+        "The bounds charge "
         "every step of a period with the largest divergence. A lone worker with one class does "
         "far better: it fits its class in a few steps, its gradient vanishes, and it stops "
         "moving. A group of a few classes has a real task, and keeps moving towards its own "

@@ -149,17 +149,19 @@ def final(results: Results, field: str = "accuracy") -> NDArray[np.float64]:
 
 
 def ordering(descending: Mapping[str, NDArray[np.float64]]) -> str:
-    """Whether each entry is at least the next, by paired differences over seeds."""
+    """Whether each entry exceeds the next, by paired differences over seeds."""
     gaps = {
         f"{high} against {low}": interval(descending[high] - descending[low])
         for high, low in pairwise(descending)
     }
-    broken = [pair for pair, (gap, error) in gaps.items() if gap + error < 0]
-    close = [pair for pair, (gap, error) in gaps.items() if gap - error <= 0]
+    listed = {pair: f"{pair} ({gap:+.2g} ± {error:.2g})" for pair, (gap, error) in gaps.items()}
+    broken = [listed[pair] for pair, (gap, error) in gaps.items() if gap + error < 0]
+    close = [listed[pair] for pair, (gap, error) in gaps.items() if gap - error <= 0]
     if broken:
-        return f"Does not hold: the order is reversed for {'; '.join(broken)}."
+        return f"Does not hold for {'; '.join(broken)}."
     if close:
-        return f"Holds, but within the noise of the seeds for {'; '.join(close)}."
+        extent = "Undecided" if len(close) == len(gaps) else "Holds in part, but undecided"
+        return f"{extent} for {'; '.join(close)}."
     return "Holds."
 
 

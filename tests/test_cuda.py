@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hsgd import DivergenceTracker, Level
+from hsgd import DivergenceTracker, Level, Simulator
 from hsgd.launch import LocalWorkers
-from tests.helpers import push, wrap
+from tests.helpers import PAIRS, push, wrap
 
 
 def average_on_gpu():
@@ -17,6 +17,18 @@ def average_on_gpu():
     optimizer = wrap(None, [x], [Level(1)], weight=1 + 2 * rank)
     push(optimizer, x, 4.0 * rank)
     return *x.unique().tolist(), DivergenceTracker(optimizer).measure().total / len(x)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_simulator_gives_the_cpus_result():
+    def run(device):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).double()
+        sim = Simulator(model.to(device), torch.nn.MSELoss(), torch.optim.AdamW, PAIRS, workers=4)
+        batches = torch.randn(5, 4, 6, 5).double().to(device)
+        return [sim.step(each[..., :3], each[..., 3:]).cpu() for each in batches]
+
+    torch.testing.assert_close(run("cuda"), run("cpu"))
 
 
 @pytest.mark.parametrize(("backend", "gpus"), [("gloo", 1), ("nccl", 2)])

@@ -91,6 +91,12 @@ def with_batch_norm(momentum=0.1):
     return nn.Sequential(*layers)
 
 
+def tied():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Linear(3, 2))
+    model[2].weight = model[0].weight
+    return model
+
+
 def convolutional():
     return nn.Sequential(nn.Unflatten(1, (1, 3)), nn.Conv1d(1, 2, 3), nn.Flatten())
 
@@ -99,6 +105,7 @@ MODELS = {
     "batch norm": with_batch_norm,
     "cumulative batch norm": lambda: with_batch_norm(None),
     "convolution": convolutional,
+    "tied": tied,
 } | {
     kind: lambda kind=kind: Odd(kind)
     for kind in ("branching", "branching later", "rebinding", "remembering")
@@ -187,7 +194,7 @@ def test_every_optimizer_matches_real_ranks(ranks, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_matches_real_ranks_and_is_vectorised_if_it_can_be(ranks, name):
     sim = check_against_ranks(ranks, name, "by shape", PAIRS, [1, 2, 3])
-    assert (sim.loop_reason is None) == (name in ("batch norm", "convolution", "rebinding"))
+    assert (sim.loop_reason is None) == (name in ("batch norm", "convolution", "tied", "rebinding"))
 
 
 def sgd(params):
@@ -245,6 +252,23 @@ def test_chunks_of_workers_give_the_same_result(monkeypatch):
     whole = run()
     monkeypatch.setattr("hsgd.simulator.gradients._CHUNK_ELEMENTS", 1)
     torch.testing.assert_close(run(), whole)
+
+
+class FlattensByView(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+@pytest.mark.parametrize("flatten", [nn.Flatten(), FlattensByView()])
+def test_large_convolutions_run_in_a_loop_with_the_same_result(flatten):
+    model = nn.Sequential(nn.Conv2d(16, 16, 5), nn.MaxPool2d(6), flatten, nn.Linear(64, 1)).double()
+    sim = Simulator(model, mse_loss, sgd, [Level(1)], workers=2)
+    inputs, targets = torch.randn(2, 8, 16, 16, 16).double(), torch.randn(2, 8, 1).double()
+    sim.step(inputs, targets)
+    mse_loss(model(inputs.flatten(0, 1)), targets.flatten(0, 1)).backward()
+    sgd(model.parameters()).step()
+    assert "convolutions" in sim.loop_reason
+    torch.testing.assert_close(state_of(sim.mean_model()), state_of(model))
 
 
 def test_bad_batches_are_explained_and_lose_nothing():

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from hsgd.simulator.stack import Stack
 
@@ -27,9 +27,14 @@ _LARGE_CONVOLUTIONS = 2**22
 class CannotVectorise(Exception):
     """The model must run worker by worker. The message says why."""
 
+    def __init__(self, reason: str, *, channels_last: bool = False) -> None:
+        super().__init__(reason)
+        #: Whether to lay out its images so, which a CPU's convolutions and pooling prefer.
+        self.channels_last = channels_last
 
-def rows(batch: Any, which: int | slice) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor[which], batch)
+
+def rows(batch: Any, worker: int) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor[worker], batch)
 
 
 def backward_one(stack: Stack, loss_fn: LossFunction, batch: Any, worker: int) -> Tensor:
@@ -49,10 +54,16 @@ class Vectorised:
         self._stack, self._loss_fn = stack, loss_fn
         self._module = copy.deepcopy(stack.template).requires_grad_(False)
         activations, convolutions = _rehearse(copy.deepcopy(self._module), loss_fn, rows(batch, 0))
+        listings = self._module.named_parameters, self._module.named_buffers
+        tensors = [each for named in listings for _, each in named(remove_duplicate=False)]
+        self._tied = len(set(tensors)) < len(tensors)
         self._chunk = stack.workers
         if all(each.is_cpu for each in stack.parameters.values()):
             if convolutions > _LARGE_CONVOLUTIONS:
-                raise CannotVectorise("its convolutions are faster one worker at a time on a CPU")
+                raise CannotVectorise(
+                    "its convolutions are faster one worker at a time on a CPU",
+                    channels_last=_takes_channels_last(self._module, loss_fn, batch),
+                )
             self._chunk = max(_CHUNK_ELEMENTS // max(activations, 1), 2)
 
     def backward(self, batch: Any) -> Tensor:
@@ -78,21 +89,26 @@ class Vectorised:
             for name, each in self._stack.parameters.items()
         }
         buffers = {name: each[chunk] for name, each in self._stack.buffers.items()}
-        axes = tree_map(lambda leaf: 0 if isinstance(leaf, Tensor) else None, batch)
-        together = vmap(self._loss, in_dims=(0, 0, axes), randomness="different")
-        losses, rebound = together(parameters, buffers, rows(batch, chunk))
+        leaves, nest = tree_flatten(batch)
+        tensors = parameters | buffers
+        inputs = [leaf[chunk] for leaf in leaves if isinstance(leaf, Tensor)]
+
+        # Flat arguments: vmap's walk over nested ones costs as much as a small model's step.
+        def loss_of(*values: Tensor) -> tuple[Tensor, ...]:
+            own, given = dict(zip(tensors, values, strict=False)), iter(values[len(tensors) :])
+            mine = (next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+            x, targets = tree_unflatten(mine, nest)
+            outputs = functional_call(self._module, own, (x,), tie_weights=self._tied)
+            # functional_call has recorded in `own` the buffers that the model rebound.
+            return _scalar(self._loss_fn(outputs, targets)), *(own[name] for name in buffers)
+
+        losses, *updated = vmap(loss_of, randomness="different")(*tensors.values(), *inputs)
         trainable = [each for each in parameters.values() if each.requires_grad]
         gradients = torch.autograd.grad(losses.sum(), trainable, allow_unused=True)
-        for name, values in rebound.items():
-            buffers[name].copy_(values.detach())
+        for buffer, values in zip(buffers.values(), updated, strict=True):
+            if values.data_ptr() != buffer.data_ptr():
+                buffer.copy_(values.detach())
         return [losses.detach(), *gradients]
-
-    def _loss(
-        self, parameters: dict[str, Tensor], buffers: dict[str, Tensor], batch: Any
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        tensors = parameters | buffers  # functional_call records rebound buffers in here
-        loss = self._loss_fn(functional_call(self._module, tensors, (batch[0],)), batch[1])
-        return _scalar(loss), {n: tensors[n] for n in buffers if tensors[n] is not buffers[n]}
 
 
 def _rehearse(model: nn.Module, loss_fn: LossFunction, batch: Any) -> tuple[int, int]:
@@ -124,6 +140,24 @@ def _rehearse(model: nn.Module, loss_fn: LossFunction, batch: Any) -> tuple[int,
     if _foreign_random_state() != generators:
         raise CannotVectorise("its forward pass draws random numbers outside torch")
     return sizes[0], sizes[1]
+
+
+def with_channels_last(batch: Any) -> Any:
+    images, targets = batch
+    if not isinstance(images, Tensor) or images.dim() != 5:
+        return batch
+    return images.movedim(2, -1).clone(memory_format=torch.contiguous_format).movedim(
+        -1, 2
+    ), targets
+
+
+def _takes_channels_last(model: nn.Module, loss_fn: LossFunction, batch: Any) -> bool:
+    inputs, targets = rows(with_channels_last(batch), 0)
+    try:
+        loss_fn(model.requires_grad_()(inputs), targets).backward()
+    except RuntimeError:  # as when it flattens with view()
+        return False
+    return True
 
 
 def _identity(value: object) -> object:

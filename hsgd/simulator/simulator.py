@@ -15,7 +15,13 @@ from torch.utils._pytree import tree_leaves
 from hsgd.averaging.rounds import Rounds
 from hsgd.errors import require_int, require_positive
 from hsgd.hierarchy import Hierarchy, Level
-from hsgd.simulator.gradients import CannotVectorise, LossFunction, Vectorised, backward_one
+from hsgd.simulator.gradients import (
+    CannotVectorise,
+    LossFunction,
+    Vectorised,
+    backward_one,
+    with_channels_last,
+)
 from hsgd.simulator.optimizers import OptimizerFactory, Optimizers, lead_optimizer
 from hsgd.simulator.stack import Stack
 from hsgd.transport.memory import MemoryTransport
@@ -77,6 +83,7 @@ class Simulator:
         )
         self._loss_fn = loss_fn
         self._vectorised: Vectorised | None = None
+        self._channels_last = False
         self._schedulers: list[LRScheduler] = []
         self._device = next(iter(self._stack.parameters.values())).device
         self._seeds = torch.Generator().manual_seed(seed)
@@ -147,7 +154,9 @@ class Simulator:
                     self._stack.gradients_by_worker = False
                     return self._vectorised.backward(batch)
             except CannotVectorise as refusal:
-                reason = str(refusal)
+                reason, self._channels_last = str(refusal), refusal.channels_last
+        if self._channels_last:
+            batch = with_channels_last(batch)
         with self._buffers_restored():
             workers = range(self.hierarchy.workers)
             losses = [backward_one(self._stack, self._loss_fn, batch, j) for j in workers]
