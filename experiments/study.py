@@ -23,8 +23,8 @@ from tqdm import tqdm
 
 from experiments.reporting import parser_for, save_json
 from experiments.workload import Curves, Run, load, simulate
+from hsgd.data.errors import DataError
 from hsgd.data.labelled import DEBIAN_FASHION_MNIST
-from hsgd.data.scenes import DataError
 from hsgd.launch import available_cores
 
 #: For each measurement, an array of (seeds, evaluations).

@@ -17,6 +17,11 @@ settings.load_profile("seeded")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def data_cache_of_our_own(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 class Ranks:
     """Eight real gloo ranks, shared by all tests and restarted only after a failure."""
 

@@ -2,9 +2,11 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hsgd.cli.main import main
+from hsgd.data.scenes import WEATHER
 from hsgd.telemetry.log import RunLog, read_log
 from tests.commands import (
     HSGD,
@@ -21,7 +23,10 @@ def test_default_run_learns_indian_pines_and_reports(tmp_path):
     output = output_of(*HSGD, "train", "--steps", 210, cwd=tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()
     records = read_log(folder / "log.jsonl")
-    assert (records[0]["flags"]["data"], records[0]["groups"]) == ("indian-pines", [[0, 1], [2, 3]])
+    assert (records[0]["flags"]["data"], records[0]["groups"]) == (
+        ["indian-pines"],
+        [[0, 1], [2, 3]],
+    )
     assert [r["step"] for r in records if r["event"] == "divergence"] == [0, 50, 100, 150, 200]
     summary = records[-1]
     assert summary["value"] > 0.45  # the largest class is a quarter of the pixels
@@ -37,6 +42,34 @@ def test_it_runs_as_one_worker_under_torchrun(tmp_path):
     output = output_of(*TORCHRUN, *ON_LOOPBACK, "--nproc-per-node=2", "-m", "hsgd", "train", *flags)
     assert output.count("accuracy") == 1
     assert read_log(tmp_path / "log.jsonl")[0]["groups"] == [[0], [1]]
+
+
+def test_model_parallel_autoencoding_of_a_users_file_matches_one_rank_a_worker(tmp_path):
+    cube = np.random.default_rng(0).normal(size=(25, 29, 7)).cumsum(0).astype(">f4")
+    cube[3] = np.nan
+    np.save(tmp_path / "cube.npy", cube)
+    flags = [
+        "--data=cube.npy",
+        "--layout=bands-last",
+        "--workers=2",
+        "--partitions=2",
+        "--steps=12",
+    ]
+    for ranks in (1, 2):
+        parallel = f"--model-parallel={ranks}", f"--out={ranks}"
+        output_of(*HSGD, "train", *flags, "-I2", "-G4", "--recompute", *parallel, cwd=tmp_path)
+    one, two = (read_log(tmp_path / ranks / "log.jsonl")[-1]["scores"] for ranks in "12")
+    assert two == pytest.approx(one, rel=1e-3)
+    assert (tmp_path / "2" / "reconstructions.png").exists()
+
+
+def test_forecasting_the_storm_beats_persistence_and_climatology(tmp_path):
+    if not WEATHER["storm"][1][0].exists():
+        pytest.skip("needs Debian's libncarg-data")
+    output_of(*HSGD, "train", "--data=storm", "--workers=2", "--steps=150", "--out", tmp_path)
+    scores = read_log(tmp_path / "log.jsonl")[-1]["scores"]
+    assert scores["model"] < min(scores["persistence"], scores["climatology"])
+    assert (tmp_path / "maps.png").exists()
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "worker killed", "parent killed"])
@@ -69,6 +102,9 @@ def test_no_process_is_left_behind(tmp_path, ending):
         ("-I 3 -G 10", "must divide"),
         ("--groups 5", "4 workers"),
         ("--data nowhere", "nowhere"),
+        ("--model-parallel 3", "--heads"),
+        ("--data synthetic --task forecast", "--layout"),
+        ("--data synthetic --task mae --window 2", "--patch"),
         ("--colour", "--colour"),
         ("--device cuda --workers 999", "999 GPUs"),
         ("--out /dev/null/run", "--out"),

@@ -40,7 +40,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("script", ["minimal.py", "ddp_inside_groups.py"])
+@pytest.mark.parametrize("script", ["minimal.py", "ddp_inside_groups.py", "own_transformer.py"])
 def test_examples_train_under_torchrun(script):
     output = output_of(*TORCHRUN, *ON_LOOPBACK, "--nproc-per-node=4", ROOT / "examples" / script)
     steps, error = re.search(r"steps (\d+), error ([\d.]+)", output).groups()

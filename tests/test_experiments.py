@@ -8,7 +8,7 @@ import pytest
 from experiments import reproduce, simulator_speed, study
 from experiments.workload import Run, simulate
 from hsgd.data import labelled
-from hsgd.data.scenes import DataError
+from hsgd.data.errors import DataError
 
 
 def test_everything_runs_quickly_on_digits_and_carries_on(tmp_path, capsys, monkeypatch):

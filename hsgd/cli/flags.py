@@ -31,7 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
         group = train.add_argument_group(title)
 
         def add(*names: str, help: str, **options: object) -> object:
-            suffix = " (default: %(default)s)" if options.get("default") is not None else ""
+            suffix = " (default: %(default)s)" if "default" in options else ""
             return group.add_argument(*names, help=help + suffix, **options)  # type: ignore[arg-type]
 
         return add
@@ -47,12 +47,39 @@ def build_parser() -> argparse.ArgumentParser:
     add("--timeout", type=_positive, default=600, help="seconds to wait for another worker")
 
     add = section("data")
-    add("--data", help="indian-pines or synthetic (default: the first, if installed)")
-    add("--skew", type=_positive, default=0.5, help="Dirichlet alpha: less skews the labels more")
+    add("--data", nargs="+", metavar="NAME|PATH",
+        help="indian-pines (the default, if installed), synthetic, storm, winds; or .npy, .npz, "
+        ".mat, ENVI, TIFF or NetCDF files, whose channels are stacked")  # fmt: skip
+    add("--labels", type=Path, help="an image of whole numbers, with 0 for unlabelled pixels")
+    add("--variable", nargs="+", metavar="NAME", help="which of a file's arrays to use")
+    add("--layout", help="bands-first, bands-last, or the axes as letters from t, c, h and w")
+    add("--fill-value", type=float, help="marks missing values (default: the file's, or -9999)")
+    add("--cache", type=Path, help="folder for normalised data (default: ~/.cache/hsgd)")
+    add("--ram", type=_whole(1), default=512, help="MiB of data that each process keeps in RAM")
+
+    add = section("task")
+    add("--task", choices=["classify", "mae", "forecast"],
+        help="by default forecast for a series, classify with labels, and else mae")  # fmt: skip
+    add("--skew", type=_positive, default=0.5, help="classify: Dirichlet alpha; less skews more")
+    add("--lead", type=_whole(1), default=3, help="forecast: up to this many frames ahead")
+    add("--season", type=_whole(1), help="forecast: frames in a year, for the climatology")
+    add("--window", type=_whole(1), help="the side of one sample, in pixels (default: by task)")
+
+    add = section("model")
+    add("--model-parallel", type=_whole(1), default=1, help="processes that make up each worker")
+    add("--aggregation", choices=["attention", "linear", "exact"], default="attention",
+        help="D-CHAG's -C or -L, or the baseline's own function")  # fmt: skip
+    add("--partitions", type=_whole(1), help="of the channels (default: --model-parallel)")
+    add("--patch", type=_whole(1), help="the side of a patch, in pixels (default: by task)")
+    add("--dim", type=_whole(2), default=48, help="the transformer's width")
+    add("--depth", type=_whole(1), default=2, help="its blocks")
+    add("--heads", type=_whole(1), default=4, help="its attention heads")
+    add("--bf16", action="store_true", help="compute under bfloat16 autocast")
+    add("--recompute", action="store_true", help="activation checkpointing")
 
     add = section("training")
-    add("--steps", type=_whole(1), default=2000, help="for each worker")
-    add("--batch-size", type=_whole(1), default=16, help="for each worker")
+    add("--steps", type=_whole(1), help="for each worker (default: by task)")
+    add("--batch-size", type=_whole(1), help="for each worker (default: by task)")
     add("--lr", type=_positive, default=2e-3, help="AdamW's peak learning rate")
     add("--seed", type=_whole(0), default=0, help="for weights, splits and batches")
     add(

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import math
 import os
 import threading
 from argparse import Namespace
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
-from hsgd import HSGD, DivergenceTracker, Level, TransportOptions
-from hsgd.cli.classify import Classification
+from hsgd import HSGD, Divergence, DivergenceTracker, Level, TransportOptions, dchag
+from hsgd.cli.settings import LOG_NAME, open_cube
 from hsgd.cli.summary import traffic_by_level, traffic_lines
-from hsgd.data.scenes import indian_pines, synthetic
+from hsgd.cli.tasks import TASKS
+from hsgd.data.feeding import prefetched
+from hsgd.dchag.layout import local
 from hsgd.telemetry.log import RunLog
 
-LOG_NAME = "log.jsonl"
 _EVALUATIONS = 5
 
 
@@ -30,118 +35,147 @@ def train(flags: Namespace) -> None:
     Training(flags).run()
 
 
+def warm_up_then_cosine(step: int, steps: int) -> float:
+    return min((step + 1) / (0.05 * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+
+
 class Training:
+    """A worker is ``--model-parallel`` consecutive ranks, each with its part of the channels."""
+
     def __init__(self, flags: Namespace) -> None:
         self.flags = flags
         self.device = torch.device("cpu")
         if flags.device == "cuda":
             self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(self.device)
+        shape = flags.workers, flags.model_parallel
+        mesh = init_device_mesh(flags.device, shape, mesh_dim_names=("worker", "channel"))
+        worker = mesh.get_local_rank("worker")
+        channel_mesh = mesh["channel"] if flags.model_parallel > 1 else None
+
         torch.manual_seed(flags.seed)
-        scene = indian_pines() if flags.data == "indian-pines" else synthetic()
-        self.task = Classification(scene, flags, dist.get_rank())
+        self.task = TASKS[flags.task](open_cube(flags), flags, worker, channel_mesh)
         self.model = self.task.model.to(self.device)
+        if channel_mesh is not None:
+            dchag.tensor_parallel(self.model, channel_mesh)
+        torch.manual_seed(flags.seed + 1 + worker)  # masks: alike on a worker's ranks only
         self.optimizer = HSGD(
-            torch.optim.AdamW(self.model.parameters(), flags.lr),
+            torch.optim.AdamW(dchag.parameter_groups(self.model), flags.lr),
             _levels(flags),
             model=self.model,
             weight=self.task.samples,
+            process_group=mesh.get_group("worker"),
             timeout=timedelta(seconds=flags.timeout),
             seed=flags.seed,
             transport=TransportOptions(algorithm=flags.algorithm),
         )
         self.tracker = DivergenceTracker(self.optimizer, automatic=True, sketch=True)
+        self._last_divergence: Divergence | None = None
         self.log = self._open_log() if dist.get_rank() == 0 else None
 
     def run(self) -> None:
-        flags, optimizer = self.flags, self.optimizer
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self._warm_up_then_cosine)
-        period = flags.global_period
+        flags, optimizer, period = self.flags, self.optimizer, self.flags.global_period
+        scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda at: warm_up_then_cosine(at, flags.steps)
+        )
         evaluate_every = period * math.ceil(flags.steps / _EVALUATIONS / period)
+        batches = prefetched(
+            islice(self.task.training_batches(), flags.steps), self.device, flags.timeout
+        )
         losses = []
         tqdm.set_lock(threading.RLock())  # its default, a semaphore, would leak when we are killed
-        with tqdm(total=flags.steps, unit="step", disable=self.log is None, mininterval=0.5) as bar:
-            for step, batch in zip(
-                range(1, flags.steps + 1), self.task.training_batches(), strict=False
-            ):
-                optimizer.zero_grad()
-                loss = self.task.loss(*(tensor.to(self.device) for tensor in batch))
-                loss.backward()
-                optimizer.step()
-                scheduler.step()
-                losses.append(loss.detach())
-                bar.update()
-                # Reporting communicates too, so it waits for the steps that do so anyway.
-                if step % period == 0 or step == flags.steps:
-                    bar.set_postfix(loss=self._report_training(losses), refresh=False)
-                    losses.clear()
-                if step % evaluate_every == 0 and step < flags.steps:
-                    self._evaluate()
+        bar = tqdm(
+            batches, total=flags.steps, unit="step", disable=self.log is None, mininterval=0.5
+        )
+        for step, batch in enumerate(bar, 1):
+            optimizer.zero_grad()
+            with self._precision():
+                loss = self.task.loss(batch)
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            losses.append(loss.detach())
+            # Reporting communicates too, so it waits for the steps that do so anyway.
+            if step % period == 0 or step == flags.steps:
+                bar.set_postfix(loss=self._report_training(losses), refresh=False)
+                losses.clear()
+            if step % evaluate_every == 0 and step < flags.steps:
+                self._evaluate()
         if flags.steps % period:
             optimizer.finish()
-        self._summarise(self._evaluate())
+        self._summarise(self._evaluate(), self._draw())
 
-    def _warm_up_then_cosine(self, step: int) -> float:
-        steps = self.flags.steps
-        return min((step + 1) / (0.05 * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.flags.bf16)
 
     def _report_training(self, losses: list[torch.Tensor]) -> float:
         samples = self.task.samples
-        total, weight = _sum_over_workers([samples * float(torch.stack(losses).mean()), samples])
+        mean = _ratios({"loss": (samples * float(torch.stack(losses).mean()), samples)})["loss"]
         for each in self.tracker.history:
-            if each.step >= self.optimizer.steps - len(losses):
-                self._write(
-                    "divergence", upward=each.upward, downward=each.downward, **asdict(each)
-                )
-        self._write("training", step=self.optimizer.steps, loss=total / weight)
-        return total / weight
+            self._write("divergence", upward=each.upward, downward=each.downward, **asdict(each))
+            self._last_divergence = each
+        self.tracker.history.clear()
+        self._write("training", step=self.optimizer.steps, loss=mean)
+        return mean
 
-    def _evaluate(self) -> float:
+    @torch.no_grad()
+    def _evaluate(self) -> dict[str, float]:
         """Call it after a global round: each worker scores its share of the held-out data."""
         self.model.eval()
-        sums = np.zeros(2)
-        with torch.no_grad():
-            for batch in self.task.test_batches():
-                sums += self.task.score(*(tensor.to(self.device) for tensor in batch))
+        sums: dict[str, Any] = {}
+        for batch in prefetched(self.task.test_batches(), self.device, self.flags.timeout):
+            with self._precision():
+                for name, pair in self.task.scores(batch).items():
+                    sums[name] = sums.get(name, 0) + np.array(pair)
         self.model.train()
-        total, count = _sum_over_workers(sums.tolist())
-        self._write("evaluation", step=self.optimizer.steps, value=total / count)
-        return total / count
+        scores = _ratios(sums)
+        self._write("evaluation", step=self.optimizer.steps, value=scores["model"], scores=scores)
+        return scores
 
-    def _summarise(self, value: float) -> None:
-        traffic = self.optimizer.traffic()
-        own = [level.bytes_sent for level in traffic]
-        *sent, measuring = _sum_over_workers([*own, sum(t.measuring_bytes_sent for t in traffic)])
+    @torch.no_grad()
+    def _draw(self) -> Path | None:
+        if self.optimizer.worker:
+            return None
+        self.model.eval()
+        batch = tuple(each.to(self.device) for each in next(self.task.test_batches()))
+        return self.task.draw(batch, self.flags.out if self.log else None)
+
+    def _summarise(self, scores: dict[str, float], task_picture: Path | None) -> None:
+        traffic, flags = self.optimizer.traffic(), self.flags
+        measuring = sum(level.measuring_bytes_sent for level in traffic)
+        gradient = sum(local(each).nbytes for each in self.model.parameters()) / flags.workers
+        own = np.array([*(level.bytes_sent for level in traffic), measuring, gradient])
+        *sent, measuring, gradient = sum(_from_all(own))
         if self.log is None:
             return
         from hsgd.telemetry.plot import plot_run  # matplotlib is slow to load, and only we need it
 
-        gradient_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
-        levels = traffic_by_level(self.optimizer.hierarchy, self.flags.steps, gradient_bytes, sent)
-        self.log.write("summary", value=value, levels=levels, measuring_bytes=int(measuring))
+        levels = traffic_by_level(self.optimizer.hierarchy, flags.steps, gradient, sent)
+        value = scores["model"]
+        self.log.write(
+            "summary", value=value, scores=scores, levels=levels, measuring_bytes=int(measuring)
+        )
         self.log.close()
-        log, picture = self.flags.out / LOG_NAME, self.flags.out / "run.png"
-        plot_run(log, picture)
+        plot_run(flags.out / LOG_NAME, flags.out / "run.png")
         lines = [f"\nHeld-out {self.task.metric}: {value:.4f}"]
-        for last in self.tracker.history[-1:]:
-            lines.append(
-                f"Gradient divergence at step {last.step}: "
-                f"upward {last.upward:.3g}, downward {last.downward:.3g}"
-            )
-        lines += ["", *traffic_lines(levels, measuring), "", f"Log: {log}", f"Plot: {picture}"]
+        lines += [f"  {name}: {score:.4f}" for name, score in scores.items() if name != "model"]
+        if (last := self._last_divergence) is not None:
+            split = f"upward {last.upward:.3g}, downward {last.downward:.3g}"
+            lines.append(f"Gradient divergence at step {last.step}: {split}")
+        written = filter(None, [flags.out / LOG_NAME, flags.out / "run.png", task_picture])
+        lines += ["", *traffic_lines(levels, measuring), "", *(f"Wrote {path}" for path in written)]
         print("\n".join(lines), flush=True)
 
     def _open_log(self) -> RunLog:
-        flags, parameters = self.flags, sum(p.numel() for p in self.model.parameters())
+        flags, parameters = self.flags, sum(each.numel() for each in self.model.parameters())
         groups = [list(group.workers) for group in self.optimizer.hierarchy.groups[0]]
+        ranks = f" of {flags.model_parallel} ranks" if flags.model_parallel > 1 else ""
         print(
-            f"{flags.data}: {parameters:,} parameters, {flags.workers} workers in groups {groups}, "
-            f"I = {flags.local_period}, G = {flags.global_period}",
+            f"{flags.task}: {parameters:,} parameters, {flags.workers} workers{ranks} in groups "
+            f"{groups}, I = {flags.local_period}, G = {flags.global_period}",
             flush=True,
         )
-        given = {
-            k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in vars(flags).items()
-        }
+        given = json.loads(json.dumps(vars(flags), default=str))
         about = {"groups": groups, "parameters": parameters, "metric": self.task.metric}
         return RunLog(flags.out / LOG_NAME, flags=given, **about)
 
@@ -157,7 +191,17 @@ def _levels(flags: Namespace) -> list[Level]:
     return [Level(flags.local_period, groups=groups), Level(flags.global_period)]
 
 
-def _sum_over_workers(values: Sequence[float]) -> list[float]:
-    total = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(total)
-    return total.tolist()
+def _from_all(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _ratios(sums: dict[str, Any]) -> dict[str, float]:
+    """From each rank's (sum, weight) by name, the weighted means. A rank may have no entry."""
+    ranks = _from_all(sums)
+    totals = {name: np.sum([r[name] for r in ranks if name in r], axis=0) for name in ranks[0]}
+    return {
+        name: float(total / weight) if weight else math.nan
+        for name, (total, weight) in totals.items()
+    }

@@ -1,54 +1,58 @@
-"""The built-in many-channel scenes, and the area that is held out for testing."""
+"""The data that ``hsgd train`` knows by name."""
 
 from __future__ import annotations
 
 import importlib.util
-from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-_BLOCK = 12
+from hsgd.data.errors import DataError
+from hsgd.data.formats import Variable
+from hsgd.data.source import Source
 
-
-class DataError(ValueError):
-    """Data cannot be used. The message names the cause."""
-
-
-@dataclass(frozen=True)
-class Scene:
-    #: (channels, height, width).
-    values: NDArray[np.float32]
-    #: (height, width): classes from 1, and 0 where unknown.
-    labels: NDArray[np.int64]
-
-
-def held_out_area(height: int, width: int) -> NDArray[np.bool_]:
-    """A quarter of the scene, in blocks: neighbouring pixels are too alike to split singly."""
-    block = max(min(_BLOCK, height // 2, width // 2), 1)
-    rows, columns = np.indices((height, width)) // block
-    return (columns + 2 * rows) % 4 == 1
+_STORM_FIELDS = ("P", "T", "U", "V", "U500", "V500")
+#: By name: the Debian package, and its files.
+WEATHER = {
+    "storm": (
+        "libncarg-data",
+        [Path(f"/usr/share/ncarg/data/cdf/{f}storm.cdf") for f in _STORM_FIELDS],
+    ),
+    "winds": ("ferret-datasets", [Path("/usr/share/ferret-vis/data/monthly_navy_winds.cdf")]),
+}
 
 
 def has_indian_pines() -> bool:
     return importlib.util.find_spec("tensorly") is not None
 
 
-def indian_pines() -> Scene:
+def indian_pines() -> Source:
     """145 x 145 pixels, 200 bands, 16 classes (Baumgardner, Biehl, Landgrebe 2015; CC BY 3.0)."""
     if not has_indian_pines():
-        raise DataError("Indian Pines needs the data extra: pip install tensorly")
+        raise DataError("--data indian-pines needs the data extra: pip install tensorly")
     from tensorly.datasets import load_indian_pines
 
     data = load_indian_pines()
-    return Scene(data.tensor.transpose(2, 0, 1).astype(np.float32), data.ticks[0].astype(np.int64))
+    return Source([Variable("band", data.tensor, "hwc")], data.ticks[0].astype(np.int64))
 
 
-def synthetic(channels: int = 200, size: int = 96, classes: int = 8) -> Scene:
+def synthetic(channels: int = 200, size: int = 96, classes: int = 8) -> Source:
     """Fields of random shape, each class with a smooth spectrum of its own, under noise."""
     random = np.random.default_rng(0)
     centres = random.uniform(0, size, (6 * classes, 2, 1, 1))
     labels = ((np.indices((size, size)) - centres) ** 2).sum(1).argmin(0) % classes
     spectra = random.normal(size=(channels, classes)).cumsum(0) / np.sqrt(channels)
     values = spectra[:, labels] + 2 * random.normal(size=(channels, size, size))
-    return Scene(values.astype(np.float32), labels + 1)
+    return Source([Variable("band", values, "chw")], labels + 1)
+
+
+def weather_files(name: str) -> list[Path]:
+    package, paths = WEATHER[name]
+    if not all(path.exists() for path in paths):
+        raise DataError(
+            f"--data {name} needs Debian's {package} package, or the paths of its files"
+        )
+    return paths
+
+
+SCENES = {"indian-pines": indian_pines, "synthetic": synthetic}

@@ -1,26 +1,130 @@
-"""Whole models: an aggregator, a transformer and a head."""
+"""Whole models: an aggregator, a transformer and a head.
+
+Each takes this rank's channels of images of ``patches`` patches, where NaN marks a missing value.
+"""
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from hsgd.dchag import collectives
+from hsgd.dchag.head import ChannelHead, to_images, to_patches
+from hsgd.dchag.layout import ChannelLayout
 from hsgd.dchag.vit import Transformer
 
 
-class Classifier(nn.Module):
-    """Maps images of ``patches`` patches to (batch, classes) logits."""
+class _Backbone(nn.Module):
+    def __init__(self, aggregator: nn.Module, encoder: Transformer, patches: int) -> None:
+        super().__init__()
+        self.aggregator, self.encoder = aggregator, encoder
+        self.positions = _embedding(patches, encoder.dim)
+
+    def embed(self, images: Tensor) -> Tensor:
+        tokens = self.aggregator(images.nan_to_num(0.0))
+        if tokens.shape[1] != len(self.positions):
+            raise ValueError(
+                f"images of shape {tuple(images.shape)} make {tokens.shape[1]} patches, but the "
+                f"model was built for {len(self.positions)}"
+            )
+        return tokens + self.positions
+
+
+class Classifier(_Backbone):
+    """Maps images to (batch, classes) logits."""
 
     def __init__(
         self, aggregator: nn.Module, encoder: Transformer, patches: int, classes: int
     ) -> None:
-        super().__init__()
-        self.aggregator, self.encoder = aggregator, encoder
-        self.positions = _embedding(patches, encoder.dim)
+        super().__init__(aggregator, encoder, patches)
         self.head = nn.Linear(encoder.dim, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.encoder(self.aggregator(images) + self.positions).mean(1))
+        return self.head(self.encoder(self.embed(images)).mean(1))
+
+
+class Reconstruction(NamedTuple):
+    #: The mean squared error over the hidden patches of all ranks' channels.
+    loss: Tensor
+    #: (batch, hidden patches, local channels, patch_size²).
+    pixels: Tensor
+    #: (batch, hidden patches): which they are.
+    hidden: Tensor
+
+
+class MaskedAutoencoder(_Backbone):
+    """Hides a share of the patches after aggregation, and predicts them (He et al., 2022)."""
+
+    def __init__(
+        self,
+        aggregator: nn.Module,
+        encoder: Transformer,
+        decoder: Transformer,
+        patches: int,
+        *,
+        hidden_share: float = 0.75,
+    ) -> None:
+        super().__init__(aggregator, encoder, patches)
+        if patches < 2 or not 0 < hidden_share < 1:
+            raise ValueError(f"cannot hide a share of {hidden_share} of {patches} patches")
+        self.visible = min(max(round(patches * (1 - hidden_share)), 1), patches - 1)
+        self.narrow, self.decoder = nn.Linear(encoder.dim, decoder.dim), decoder
+        self.blank, self.decoder_positions = (
+            _embedding(decoder.dim),
+            _embedding(patches, decoder.dim),
+        )
+        self.head = _head_for(aggregator, decoder.dim)
+
+    def forward(self, images: Tensor, order: Tensor | None = None) -> Reconstruction:
+        """``order`` ranks each image's patches, the visible ones first. By default it is drawn from
+        the global generator, which must then be in the same state on all channel ranks.
+        """
+        tokens = self.embed(images)
+        if order is None:
+            order = torch.rand(tokens.shape[:2], device=tokens.device).argsort(1)
+        image = torch.arange(len(tokens), device=tokens.device).unsqueeze(1)
+        shown, hidden = order[:, : self.visible], order[:, self.visible :]
+        encoded = self.narrow(self.encoder(tokens[image, shown]))
+        # Attention does not care for order, so the blanks simply follow the visible patches.
+        sequence = torch.cat([encoded, self.blank.expand(*hidden.shape, -1)], dim=1)
+        decoded = self.decoder(sequence + self.decoder_positions[order])
+        pixels = self.head(decoded[:, self.visible :])
+        target = to_patches(images, self.head.patch_size)[image, hidden]
+        return Reconstruction(self.head.mean_squared_error(pixels, target), pixels, hidden)
+
+
+class Forecaster(_Backbone):
+    """Maps fields and a lead time for each sample to the fields that much later."""
+
+    def __init__(self, aggregator: nn.Module, encoder: Transformer, patches: int) -> None:
+        super().__init__(aggregator, encoder, patches)
+        self.lead = nn.Linear(1, encoder.dim)
+        # The share of the present that persists. Fine detail could not pass through one token.
+        self.persistence = nn.Linear(1, 1)
+        self.head = _head_for(aggregator, encoder.dim)
+
+    def forward(self, fields: Tensor, lead: Tensor) -> Tensor:
+        """``lead`` has one number for each sample, in a unit that keeps it near 1."""
+        lead = lead.to(fields.dtype).view(-1, 1, 1)
+        change = self.head(self.encoder(self.embed(fields) + self.lead(lead)))
+        kept = collectives.shared(self.persistence(lead).sigmoid(), self.head.layout.group)
+        return kept.unsqueeze(1) * fields.nan_to_num(0.0) + to_images(change, *fields.shape[2:])
+
+    def loss(self, prediction: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The mean squared error over all ranks' channels, weighted as by ``latitude_weights``."""
+        return self.head.mean_squared_error(prediction, target, weights)
+
+
+def latitude_weights(degrees: Tensor) -> Tensor:
+    """(rows, 1): the area of a grid cell at each latitude, relative to the equator."""
+    return degrees.deg2rad().cos().clamp(min=0).unsqueeze(-1)
+
+
+def _head_for(aggregator: Any, dim: int) -> ChannelHead:
+    layout = getattr(aggregator, "layout", None) or ChannelLayout(aggregator.channels, 1, None)
+    return ChannelHead(layout, aggregator.patch_size, dim)
 
 
 def _embedding(*shape: int) -> nn.Parameter:

@@ -38,7 +38,7 @@ class LinearUnit(NamedTuple):
         return forms.mix_linearly(images, tokenizer, self.shares[: len(tokenizer)], form)
 
     def from_tokens(self, tokens: Tensor, form: forms.Form) -> Tensor:
-        return torch.tensordot(self.shares[: len(tokens)], tokens, 1)
+        return torch.tensordot(self.shares[: len(tokens)].to(tokens.dtype), tokens, 1)
 
 
 class AttentionTier(nn.Module):

@@ -1,0 +1,79 @@
+"""Held-out error of each aggregation, on masked autoencoding of Indian Pines."""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from multiprocessing import get_context
+
+import numpy as np
+import torch
+
+from experiments.reporting import Target, parser_for, table, target_table
+from experiments.study import plus_minus
+from hsgd.cli import settings
+from hsgd.cli.flags import build_parser
+from hsgd.cli.tasks import MaskedAutoencoding
+from hsgd.cli.train import warm_up_then_cosine
+from hsgd.dchag import BaselineAggregator
+from hsgd.launch import available_cores
+
+#: Flags of `hsgd train`. The baseline's aggregator is replaced by one of stock layers.
+VARIANTS = {
+    "baseline": "",
+    "exact": "--aggregation exact --partitions 4",
+    "-C, 4 partitions": "--partitions 4",
+    "-L, 4 partitions": "--aggregation linear --partitions 4",
+}
+
+
+def held_out_error(variant: str, seed: int, steps: int) -> float:
+    torch.set_num_threads(1)
+    command = f"train --data indian-pines --task mae --workers 1 --patch 3 --seed {seed}"
+    flags = build_parser().parse_args([*command.split(), *VARIANTS[variant].split()])
+    settings.settle_model(flags)
+    settings.settle_task(flags, announce=False)
+    torch.manual_seed(seed)
+    task = MaskedAutoencoding(settings.open_cube(flags), flags, 0, None)
+    if variant == "baseline":
+        task.model.aggregator = BaselineAggregator(
+            task.aggregator.channels, flags.patch, flags.dim, flags.heads
+        )
+    torch.manual_seed(seed)  # the same masks for all
+    optimizer = torch.optim.AdamW(task.model.parameters(), flags.lr)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, functools.partial(warm_up_then_cosine, steps=steps)
+    )
+    for batch in islice(task.training_batches(), steps):
+        optimizer.zero_grad()
+        task.loss(batch).backward()
+        optimizer.step()
+        schedule.step()
+    with torch.no_grad():
+        total, count = np.sum([task.scores(batch)["model"] for batch in task.test_batches()], 0)
+    return float(total / count)
+
+
+def quality(quick: bool) -> tuple[str, list[Target]]:
+    seeds, steps = (2, 2) if quick else (3, 1000)
+    with ProcessPoolExecutor(available_cores(), get_context("spawn")) as pool:
+        jobs = {
+            v: [pool.submit(held_out_error, v, seed, steps) for seed in range(seeds)]
+            for v in VARIANTS
+        }
+        errors = {
+            variant: np.array([job.result() for job in each]) for variant, each in jobs.items()
+        }
+    excess = {name: 100 * (each / errors["baseline"] - 1) for name, each in errors.items()}
+    rows = [(name, f"{errors[name].mean():.4f}", plus_minus(excess[name])) for name in VARIANTS]
+    targets = [
+        Target(f"{name}: held-out error above the baseline's, %", excess[name].mean(), at_most=1)
+        for name in list(VARIANTS)[1:]
+    ]
+    return table(["aggregation", "held-out error", "above the baseline's, %"], rows), targets
+
+
+if __name__ == "__main__":
+    report, goals = quality(parser_for(__doc__).parse_args().quick)
+    print(report, target_table(goals), sep="\n")

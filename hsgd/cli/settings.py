@@ -1,0 +1,102 @@
+"""Filling in flags that depend on others or on the data, and refusing those that cannot work."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from hsgd.cli.flags import UsageError
+from hsgd.cli.tasks import TASKS
+from hsgd.data import cache, scenes
+from hsgd.data.source import Request
+
+LOG_NAME = "log.jsonl"
+
+
+def settle_hierarchy(flags: Namespace, world_size: int | None) -> None:
+    ranks_each = flags.model_parallel
+    flags.workers = flags.workers or (max(world_size // ranks_each, 1) if world_size else 4)
+    if world_size not in (None, flags.workers * ranks_each):
+        raise UsageError(
+            f"--workers {flags.workers} with --model-parallel {ranks_each} needs "
+            f"{flags.workers * ranks_each} processes, but torchrun started {world_size}"
+        )
+    flags.groups = flags.groups or min(2, flags.workers)
+    if flags.groups != "host" and flags.groups > flags.workers:
+        raise UsageError(f"--groups {flags.groups} is more than the {flags.workers} workers")
+    if flags.global_period % flags.local_period:
+        raise UsageError(f"-I {flags.local_period} must divide -G {flags.global_period}")
+
+
+def settle_model(flags: Namespace) -> None:
+    flags.partitions = flags.partitions or flags.model_parallel
+    if flags.dim % flags.heads:
+        raise UsageError(f"--heads {flags.heads} must divide --dim {flags.dim}")
+    if flags.heads % flags.model_parallel:
+        raise UsageError(
+            f"--model-parallel {flags.model_parallel} must divide --heads {flags.heads}"
+        )
+    if flags.partitions < flags.model_parallel:
+        raise UsageError(f"--partitions must be at least --model-parallel {flags.model_parallel}")
+
+
+def settle_task(flags: Namespace, announce: bool) -> None:
+    """Builds the cache, so that bad data is reported before any worker starts."""
+    if flags.data is None:
+        flags.data = ["indian-pines" if scenes.has_indian_pines() else "synthetic"]
+        if flags.data == ["synthetic"] and announce:
+            print("The data extra (tensorly) is not installed: using synthetic data.", flush=True)
+    flags.season = flags.season or (12 if flags.data == ["winds"] else 1)
+    cube = open_cube(flags)
+    channels, frames, height, width = cube.values.shape
+    flags.task = flags.task or (
+        "forecast" if frames > 1 else "mae" if cube.labels is None else "classify"
+    )
+    for name, default in TASKS[flags.task].defaults.items():
+        setattr(flags, name, getattr(flags, name) or default)
+    if flags.partitions > channels:
+        raise UsageError(f"--partitions and --model-parallel cannot exceed the {channels} channels")
+    TASKS[flags.task].check(cube, flags)
+    if announce:
+        series = f" in {frames} frames" if frames > 1 else ""
+        missing = f", {cube.missing_share:.1%} missing" if cube.missing_share else ""
+        name = ", ".join(Path(each).name for each in flags.data)
+        print(
+            f"{name}: {channels} channels of {height} x {width} pixels{series}{missing}", flush=True
+        )
+
+
+def open_cube(flags: Namespace) -> cache.Cube:
+    folder, name = flags.cache or cache.default_folder(), " ".join(flags.data)
+    if name in scenes.SCENES:
+        if flags.labels or flags.variable or flags.layout or flags.fill_value is not None:
+            raise UsageError(
+                f"--labels, --variable, --layout and --fill-value do not apply to {name}"
+            )
+        return cache.load_scene(scenes.SCENES[name], folder)
+    paths = scenes.weather_files(name) if name in scenes.WEATHER else [*map(Path, flags.data)]
+    if absent := [path for path in paths if not path.is_file()]:
+        known = ", ".join([*scenes.SCENES, *scenes.WEATHER])
+        raise UsageError(f"--data {absent[0]} is neither a file nor one of {known}")
+    variables = tuple(flags.variable or ())
+    return cache.load_files(
+        Request(tuple(paths), flags.labels, variables, flags.layout, flags.fill_value), folder
+    )
+
+
+def output_folder(requested: Path | None) -> Path:
+    folder = requested or Path("runs")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if requested is None:
+            name = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder)
+            return folder / Path(name).name
+    except OSError as error:
+        raise UsageError(
+            f"cannot create {folder} ({error.strerror}): choose another --out"
+        ) from None
+    if (folder / LOG_NAME).exists():
+        raise UsageError(f"{folder} holds a run already: choose another --out")
+    return folder

@@ -1,0 +1,64 @@
+"""Pictures of reconstructions and forecasts, in the data's own units."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from hsgd.data.cache import Cube
+from hsgd.data.feeding import Pixels
+
+_EXAMPLES, _FIELDS = 4, 6
+
+
+def draw_reconstructions(
+    cube: Cube, truth: Pixels, shown: Pixels, filled: Pixels, *, picture: Path
+) -> Path:
+    count, channels = min(len(truth), _EXAMPLES), truth.shape[1]
+    bands = [int(share * channels) for share in (0.25, 0.14, 0.08)]
+    figure = Figure(figsize=(12, 2.3 * count + 0.4), layout="constrained")
+    grid = figure.subplots(count, 4, width_ratios=[1, 1, 1, 2.6], squeeze=False)
+    titles = [f"held out (bands {', '.join(map(str, bands))})", "shown to the model", "filled in"]
+    for example, (*views, spectrum) in enumerate(grid):
+        for axes, title, version in zip(views, titles, (truth, shown, filled), strict=True):
+            colours = (version[example, bands].transpose(1, 2, 0) / 4 + 0.5).clip(0, 1)
+            unknown = np.isnan(colours) | np.isnan(truth[example, bands].transpose(1, 2, 0))
+            axes.imshow(np.where(unknown, 1, colours))
+            axes.set(xticks=[], yticks=[], title="" if example else title)
+        hidden = np.isnan(shown[example]).all(0) & np.isfinite(truth[example]).any(0)
+        for y, x in np.argwhere(hidden)[hidden.sum() // 2 :][:1]:
+            views[0].plot(x, y, "r+")
+            for label, version in (("true", truth), ("predicted", filled)):
+                spectrum.plot(
+                    version[example, :, y, x] * cube.deviations + cube.means, lw=1, label=label
+                )
+            spectrum.legend(loc="upper right")
+    grid[0, 3].set_title("spectrum of a hidden pixel (+)")
+    grid[-1, 3].set_xlabel("band")
+    figure.savefig(picture, dpi=110)
+    return picture
+
+
+def draw_maps(cube: Cube, maps: dict[str, Pixels], lead: int, picture: Path) -> Path:
+    truth = maps["truth"][:_FIELDS, : cube.values.shape[2], : cube.values.shape[3]]
+    count, rows, columns = truth.shape
+    height = min(max(2.8 * rows / columns, 1.2), 4) + 0.1
+    figure = Figure(figsize=(12.5, height * count + 0.8), layout="constrained")
+    north_up = cube.latitudes is not None and cube.latitudes[0] < cube.latitudes[-1]
+    for field, row in enumerate(figure.subplots(count, len(maps), squeeze=False)):
+        scale, offset = cube.deviations[field], cube.means[field]
+        known = np.isfinite(truth[field])
+        low, high = (
+            np.percentile(truth[field][known] if known.any() else [0], [1, 99]) * scale + offset
+        )
+        for axes, (name, values) in zip(row, maps.items(), strict=True):
+            shown = np.where(known, values[field, :rows, :columns] * scale + offset, np.nan)
+            image = axes.imshow(shown, vmin=low, vmax=high, origin="lower" if north_up else "upper")
+            axes.set(xticks=[], yticks=[], title="" if field else name)
+        row[0].set_ylabel(cube.names[field], parse_math=False)
+        figure.colorbar(image, ax=row, shrink=0.9, pad=0.01, aspect=12)
+    figure.suptitle(f"The last held-out frame, forecast from {lead} before it")
+    figure.savefig(picture, dpi=110)
+    return picture
