@@ -81,7 +81,9 @@ def autoencoder(contender: str, size: Size) -> tuple[nn.Module, Tensor]:
         dchag.Transformer(size.dim, 4, size.heads),
         dchag.Transformer(size.dim // 2, 1, 4),
     )
-    model = dchag.MaskedAutoencoder(aggregator, encoder, decoder, (size.side // size.patch) ** 2)
+    model = dchag.MaskedAutoencoder(
+        aggregator, encoder, decoder, (size.side // size.patch, size.side // size.patch)
+    )
     dchag.tensor_parallel(model, mesh)
     return model, size.images(size.channels // mesh.size())
 

@@ -30,7 +30,7 @@ VARIANTS = {
 
 def held_out_error(variant: str, seed: int, steps: int) -> float:
     torch.set_num_threads(1)
-    command = f"train --data indian-pines --task mae --workers 1 --patch 3 --seed {seed}"
+    command = f"train --data indian-pines --task mae --workers 1 --seed {seed}"
     flags = build_parser().parse_args([*command.split(), *VARIANTS[variant].split()])
     settings.settle_model(flags)
     settings.settle_task(flags, announce=False)
@@ -56,7 +56,7 @@ def held_out_error(variant: str, seed: int, steps: int) -> float:
 
 
 def quality(quick: bool) -> tuple[str, list[Target]]:
-    seeds, steps = (2, 2) if quick else (3, 1000)
+    seeds, steps = (2, 2) if quick else (3, 600)
     with ProcessPoolExecutor(available_cores(), get_context("spawn")) as pool:
         jobs = {
             v: [pool.submit(held_out_error, v, seed, steps) for seed in range(seeds)]

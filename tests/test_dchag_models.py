@@ -22,10 +22,12 @@ def build(task, mesh=None, recompute=False, **options):
     aggregator = dchag.ChannelAggregator(7, 2, 8, 2, partitions=2, process_group=mesh, **options)
     encoder = dchag.Transformer(8, 1, 2, dropout=0.2, recompute=recompute)
     if task == "mae":
-        return dchag.MaskedAutoencoder(aggregator, encoder, dchag.Transformer(4, 1, 2), 6).double()
+        return dchag.MaskedAutoencoder(
+            aggregator, encoder, dchag.Transformer(4, 1, 2), (2, 3)
+        ).double()
     if task == "forecast":
-        return dchag.Forecaster(aggregator, encoder, 6).double()
-    return dchag.Classifier(aggregator, encoder, 6, 3).double()
+        return dchag.Forecaster(aggregator, encoder, (2, 3)).double()
+    return dchag.Classifier(aggregator, encoder, (2, 3), 3).double()
 
 
 def loss_of(model, worker, step):

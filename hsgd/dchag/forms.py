@@ -23,7 +23,7 @@ from hsgd.dchag.folded import attend_folded
 Form = Literal["auto", "plain", "folded", "chunked"]
 
 _CHUNK_CHANNELS = 16
-_FEW_ELEMENTS = 2**17
+_FEW_ELEMENTS = 2**19
 #: The cost of writing or reading one element, in a matrix product's multiply-adds.
 _ELEMENT_COST = 12
 

@@ -1,10 +1,12 @@
 """Whole models: an aggregator, a transformer and a head.
 
-Each takes this rank's channels of images of ``patches`` patches, where NaN marks a missing value.
+Each takes this rank's channels
+of images of ``grid`` (rows, columns) patches. NaN marks missing values.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +19,10 @@ from hsgd.dchag.vit import Transformer
 
 
 class _Backbone(nn.Module):
-    def __init__(self, aggregator: nn.Module, encoder: Transformer, patches: int) -> None:
+    def __init__(self, aggregator: nn.Module, encoder: Transformer, grid: tuple[int, int]) -> None:
         super().__init__()
         self.aggregator, self.encoder = aggregator, encoder
-        self.positions = _embedding(patches, encoder.dim)
+        self.positions = _positions(grid, encoder.dim)
 
     def embed(self, images: Tensor) -> Tensor:
         tokens = self.aggregator(images.nan_to_num(0.0))
@@ -36,9 +38,9 @@ class Classifier(_Backbone):
     """Maps images to (batch, classes) logits."""
 
     def __init__(
-        self, aggregator: nn.Module, encoder: Transformer, patches: int, classes: int
+        self, aggregator: nn.Module, encoder: Transformer, grid: tuple[int, int], classes: int
     ) -> None:
-        super().__init__(aggregator, encoder, patches)
+        super().__init__(aggregator, encoder, grid)
         self.head = nn.Linear(encoder.dim, classes)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -57,25 +59,29 @@ class Reconstruction(NamedTuple):
 class MaskedAutoencoder(_Backbone):
     """Hides a share of the patches after aggregation, and predicts them (He et al., 2022)."""
 
+    places: Tensor
+
     def __init__(
         self,
         aggregator: nn.Module,
         encoder: Transformer,
         decoder: Transformer,
-        patches: int,
+        grid: tuple[int, int],
         *,
         hidden_share: float = 0.75,
     ) -> None:
-        super().__init__(aggregator, encoder, patches)
+        super().__init__(aggregator, encoder, grid)
+        patches = math.prod(grid)
         if patches < 2 or not 0 < hidden_share < 1:
             raise ValueError(f"cannot hide a share of {hidden_share} of {patches} patches")
         self.visible = min(max(round(patches * (1 - hidden_share)), 1), patches - 1)
         self.narrow, self.decoder = nn.Linear(encoder.dim, decoder.dim), decoder
         self.blank, self.decoder_positions = (
-            _embedding(decoder.dim),
-            _embedding(patches, decoder.dim),
+            nn.Parameter(0.02 * torch.randn(decoder.dim)),
+            _positions(grid, decoder.dim),
         )
         self.head = _head_for(aggregator, decoder.dim)
+        self.register_buffer("places", _places(grid), persistent=False)
 
     def forward(self, images: Tensor, order: Tensor | None = None) -> Reconstruction:
         """``order`` ranks each image's patches, the visible ones first. By default it is drawn from
@@ -87,8 +93,13 @@ class MaskedAutoencoder(_Backbone):
         image = torch.arange(len(tokens), device=tokens.device).unsqueeze(1)
         shown, hidden = order[:, : self.visible], order[:, self.visible :]
         encoded = self.narrow(self.encoder(tokens[image, shown]))
-        # Attention does not care for order, so the blanks simply follow the visible patches.
-        sequence = torch.cat([encoded, self.blank.expand(*hidden.shape, -1)], dim=1)
+        # A blank starts from the visible patches near it. A small model would otherwise need
+        # thousands of steps to find out which those are.
+        distances = (self.places[hidden].unsqueeze(2) - self.places[shown].unsqueeze(1)).norm(
+            dim=-1
+        )
+        blanks = self.blank + (-1.5 * distances).softmax(-1).to(encoded.dtype) @ encoded
+        sequence = torch.cat([encoded, blanks], dim=1)  # attention does not care for order
         decoded = self.decoder(sequence + self.decoder_positions[order])
         pixels = self.head(decoded[:, self.visible :])
         target = to_patches(images, self.head.patch_size)[image, hidden]
@@ -98,8 +109,8 @@ class MaskedAutoencoder(_Backbone):
 class Forecaster(_Backbone):
     """Maps fields and a lead time for each sample to the fields that much later."""
 
-    def __init__(self, aggregator: nn.Module, encoder: Transformer, patches: int) -> None:
-        super().__init__(aggregator, encoder, patches)
+    def __init__(self, aggregator: nn.Module, encoder: Transformer, grid: tuple[int, int]) -> None:
+        super().__init__(aggregator, encoder, grid)
         self.lead = nn.Linear(1, encoder.dim)
         # The share of the present that persists. Fine detail could not pass through one token.
         self.persistence = nn.Linear(1, 1)
@@ -127,5 +138,12 @@ def _head_for(aggregator: Any, dim: int) -> ChannelHead:
     return ChannelHead(layout, aggregator.patch_size, dim)
 
 
-def _embedding(*shape: int) -> nn.Parameter:
-    return nn.Parameter(0.02 * torch.randn(shape))
+def _places(grid: tuple[int, int]) -> Tensor:
+    return torch.cartesian_prod(*map(torch.arange, grid)).to(torch.get_default_dtype())
+
+
+def _positions(grid: tuple[int, int], dim: int) -> nn.Parameter:
+    """Learned, but starting as waves over the grid, so that near patches begin alike."""
+    return nn.Parameter(
+        (_places(grid) @ (0.7 * torch.randn(2, dim)) + 2 * math.pi * torch.rand(dim)).sin()
+    )

@@ -17,20 +17,23 @@ if TYPE_CHECKING:
 
 def tensor_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
     """Split each transformer block's heads and hidden units over the channel ranks, in place."""
-    from torch.distributed.tensor.parallel import (
-        ColwiseParallel,
-        RowwiseParallel,
-        parallelize_module,
-    )
+    from torch.distributed.tensor import Replicate, parallel
 
     blocks = _blocks(model) if mesh.size() > 1 else []
     if uneven := [block.heads for block in blocks if block.heads % mesh.size()]:
         raise ValueError(f"{mesh.size()} ranks cannot share {uneven[0]} attention heads evenly")
     for block in blocks:
-        plan: dict[str, Any] = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
-        parallelize_module(
-            block, mesh, plan | {name: RowwiseParallel() for name in ("mix", "down")}
-        )
+        plan: dict[str, Any] = {
+            # One DTensor for query, key and value, so that their gradients share an all-reduce.
+            "attention_norm": parallel.PrepareModuleOutput(
+                output_layouts=Replicate(),
+                desired_output_layouts=Replicate(),
+                use_local_output=False,
+            ),
+            **{name: parallel.ColwiseParallel() for name in ("query", "key", "value", "up")},
+            **{name: parallel.RowwiseParallel() for name in ("mix", "down")},
+        }
+        parallel.parallelize_module(block, mesh, plan)
 
 
 def fully_sharded(model: nn.Module, mesh: DeviceMesh) -> None:

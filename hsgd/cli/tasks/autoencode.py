@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,13 +25,13 @@ _TEST_WINDOWS = 256
 
 class MaskedAutoencoding(Task):
     metric = "mean squared error on hidden patches"
-    defaults: ClassVar = {"steps": 1500, "window": 12, "patch": 2, "batch_size": 8}
+    defaults: ClassVar = {"steps": 1200, "window": 12, "patch": 2, "batch_size": 8}
 
     def __init__(self, cube: Cube, flags: Namespace, *place: Any) -> None:
         super().__init__(cube, flags, *place)
         self.samples = 1
         encoder, decoder = self.transformer(flags.depth), self.transformer(1)
-        self.model = MaskedAutoencoder(self.aggregator, encoder, decoder, self.patches)
+        self.model = MaskedAutoencoder(self.aggregator, encoder, decoder, self.grid)
 
     @staticmethod
     def check(cube: Cube, flags: Namespace) -> None:
@@ -63,7 +64,8 @@ class MaskedAutoencoding(Task):
             random.choice(frames, _TEST_WINDOWS), random.choice(tested, _TEST_WINDOWS), strict=True
         )
         cases = [
-            (int(frame), *at.tolist(), random.permutation(self.patches)) for frame, at in places
+            (int(frame), *at.tolist(), random.permutation(math.prod(self.grid)))
+            for frame, at in places
         ]
         for part in self.shares_of_test(cases):
             yield (

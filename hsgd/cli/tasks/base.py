@@ -49,7 +49,7 @@ class Task(abc.ABC):
         self.reader = WindowReader(cube.values, self.aggregator.local_channels, flags.ram * 2**20)
         self.random = np.random.default_rng([flags.seed, worker])
         self.height, self.width = (self.window_size(extent) for extent in cube.values.shape[2:])
-        self.patches = self.height * self.width // flags.patch**2
+        self.grid = self.height // flags.patch, self.width // flags.patch
 
     @staticmethod
     @abc.abstractmethod

@@ -31,9 +31,7 @@ class Classification(Task):
         self._own = training[shares[self.worker]]
         self.samples = len(self._own)
         classes = 1 + int(max(training[:, 2].max(), self._test[:, 2].max()))
-        self.model = Classifier(
-            self.aggregator, self.transformer(flags.depth), self.patches, classes
-        )
+        self.model = Classifier(self.aggregator, self.transformer(flags.depth), self.grid, classes)
 
     @staticmethod
     def check(cube: Cube, flags: Namespace) -> None:

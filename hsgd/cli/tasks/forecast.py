@@ -38,7 +38,7 @@ class Forecasting(Task):
         self._corners = list(itertools.product(tops, lefts))
         degrees = np.zeros(holdout.height) if cube.latitudes is None else cube.latitudes
         self._weights = latitude_weights(torch.tensor(np.pad(degrees, (0, self.height)))).float()
-        self.model = Forecaster(self.aggregator, self.transformer(flags.depth), self.patches)
+        self.model = Forecaster(self.aggregator, self.transformer(flags.depth), self.grid)
 
     @staticmethod
     def check(cube: Cube, flags: Namespace) -> None:

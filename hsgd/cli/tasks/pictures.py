@@ -20,7 +20,7 @@ def draw_reconstructions(
     bands = [int(share * channels) for share in (0.25, 0.14, 0.08)]
     figure = Figure(figsize=(12, 2.3 * count + 0.4), layout="constrained")
     grid = figure.subplots(count, 4, width_ratios=[1, 1, 1, 2.6], squeeze=False)
-    titles = [f"held out (bands {', '.join(map(str, bands))})", "shown to the model", "filled in"]
+    titles = [f"held out\n(bands {', '.join(map(str, bands))})", "shown to the model", "filled in"]
     for example, (*views, spectrum) in enumerate(grid):
         for axes, title, version in zip(views, titles, (truth, shown, filled), strict=True):
             colours = (version[example, bands].transpose(1, 2, 0) / 4 + 0.5).clip(0, 1)
