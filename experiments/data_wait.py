@@ -8,18 +8,13 @@ from itertools import islice
 import numpy as np
 import torch
 
+from experiments.one_worker import task_from_flags
 from experiments.reporting import Target, parser_for, target_table
-from hsgd.cli import settings
-from hsgd.cli.flags import build_parser
-from hsgd.cli.tasks import TASKS
 from hsgd.data.feeding import prefetched
 
 
 def waits(task_name: str, steps: int) -> list[float]:
-    flags = build_parser().parse_args(["train", "--workers=1", f"--task={task_name}"])
-    settings.settle_model(flags)
-    settings.settle_task(flags, announce=False)
-    task = TASKS[task_name](settings.open_cube(flags), flags, 0, None)
+    task = task_from_flags("--task", task_name)
     milliseconds, asked = [], time.perf_counter()
     for batch in prefetched(islice(task.training_batches(), steps), torch.device("cpu")):
         milliseconds.append(1e3 * (time.perf_counter() - asked))

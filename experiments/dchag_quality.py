@@ -10,11 +10,9 @@ from multiprocessing import get_context
 import numpy as np
 import torch
 
+from experiments.one_worker import task_from_flags
 from experiments.reporting import Target, parser_for, table, target_table
 from experiments.study import plus_minus
-from hsgd.cli import settings
-from hsgd.cli.flags import build_parser
-from hsgd.cli.tasks import MaskedAutoencoding
 from hsgd.cli.train import warm_up_then_cosine
 from hsgd.dchag import BaselineAggregator
 from hsgd.launch import available_cores
@@ -30,12 +28,10 @@ VARIANTS = {
 
 def held_out_error(variant: str, seed: int, steps: int) -> float:
     torch.set_num_threads(1)
-    command = f"train --data indian-pines --task mae --workers 1 --seed {seed}"
-    flags = build_parser().parse_args([*command.split(), *VARIANTS[variant].split()])
-    settings.settle_model(flags)
-    settings.settle_task(flags, announce=False)
-    torch.manual_seed(seed)
-    task = MaskedAutoencoding(settings.open_cube(flags), flags, 0, None)
+    task = task_from_flags(
+        "--data=indian-pines", "--task=mae", f"--seed={seed}", *VARIANTS[variant].split()
+    )
+    flags = task.flags
     if variant == "baseline":
         task.model.aggregator = BaselineAggregator(
             task.aggregator.channels, flags.patch, flags.dim, flags.heads

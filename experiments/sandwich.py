@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -101,9 +102,7 @@ def _quadratics(
     step_size = 0.9 * bounds.step_size_limit(start.setting.smoothness, far)
     lengths = np.geomspace(1e2, 1e6, 15).astype(int)
     curves = [
-        bounds.sandwich(
-            bounds.Setting(**vars(start.setting) | {"step_size": step_size, "steps": t}), parts
-        )
+        bounds.sandwich(replace(start.setting, step_size=step_size, steps=t), parts)
         for t in lengths
     ]
     for index, (name, curve) in enumerate(zip(names, zip(*curves, strict=True), strict=True)):

@@ -1,5 +1,6 @@
 """Hierarchical local SGD for PyTorch."""
 
+from hsgd import dchag
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.tracker import DivergenceTracker
 from hsgd.errors import MismatchError, SyncError
@@ -22,4 +23,5 @@ __all__ = [
     "Simulator",
     "SyncError",
     "TransportOptions",
+    "dchag",
 ]

@@ -12,10 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from experiments.one_worker import task_from_flags
 from experiments.reporting import resident_megabytes
-from hsgd.cli import settings
-from hsgd.cli.flags import build_parser
-from hsgd.cli.tasks import TASKS
 from hsgd.data import cache
 from hsgd.data.feeding import WindowReader, prefetched
 from hsgd.data.source import Request, Source
@@ -69,19 +67,12 @@ def test_a_killed_build_leaves_no_entry_and_no_lock(tmp_path):
     assert len(list((tmp_path / "cache").glob("*/*"))) == 1
 
 
-def make_task(*words):
-    flags = build_parser().parse_args(["train", "--workers=1", *map(str, words)])
-    settings.settle_model(flags)
-    settings.settle_task(flags, announce=False)
-    return TASKS[flags.task](settings.open_cube(flags), flags, 0, None)
-
-
 def train_with_little_memory(folder, megabytes):
-    make_task("--data=synthetic", "--task=mae")  # loads the code before the limit applies
+    task_from_flags("--data=synthetic", "--task=mae")  # loads the code before the limit applies
     torch.ones(99, 99, requires_grad=True).square().sum().backward()
     limit = int(1e6 * (resident_megabytes("VmData") + megabytes))
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    task = make_task("--data", folder / "large.npy", "--ram=16", "--cache", folder)
+    task = task_from_flags("--data", folder / "large.npy", "--ram=16", "--cache", folder)
     with pytest.raises(MemoryError):
         np.array(task.cube.values)
     for batch, _ in zip(task.training_batches(), range(60), strict=False):
@@ -125,7 +116,7 @@ def test_prefetching_keeps_the_order_passes_on_errors_and_ends_its_thread():
 def test_training_and_test_windows_share_no_pixel(name, tmp_path):
     place = np.arange(50 * 50.0).reshape(1, 50, 50)
     np.savez(tmp_path / "places.npz", cube=place, labels=np.ones((50, 50)))
-    task = make_task("--data", tmp_path / "places.npz", "--task", name)
+    task = task_from_flags("--data", tmp_path / "places.npz", "--task", name)
 
     def places(batches):
         values = torch.cat(
@@ -140,7 +131,9 @@ def test_training_and_test_windows_share_no_pixel(name, tmp_path):
 def test_forecasting_baselines_and_the_split_in_time(tmp_path):
     frames = np.arange(20.0)[:, None, None] + np.zeros((20, 5, 7))
     np.save(tmp_path / "ramp.npy", frames)
-    task = make_task("--data", tmp_path / "ramp.npy", "--layout=thw", "--lead=1", "--season=2")
+    task = task_from_flags(
+        "--data", tmp_path / "ramp.npy", "--layout=thw", "--lead=1", "--season=2"
+    )
     variance = task.cube.deviations[0] ** 2
     with torch.no_grad():
         scores = task.scores(next(task.test_batches()))

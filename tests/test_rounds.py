@@ -159,13 +159,12 @@ def evaluating_and_synchronizing(group):
     x, seen = parameter(0.0), []
     optimizer = wrap(group, [x])
     push(optimizer, x, group.rank() / 3)
-    with pytest.raises(KeyError), optimizer.averaged():
+    with pytest.raises(KeyError), torch.inference_mode(), optimizer.averaged():
         seen.append(x.item())
         assert "inside averaged()" in str(outcome(optimizer.step))
         raise KeyError
     assert x.item() == group.rank() / 3
-    with torch.inference_mode():
-        optimizer.synchronize()
+    optimizer.synchronize()
     seen.append(x.item())
     push(optimizer, x, group.rank())  # step 2: still a group round
     return *seen, x.item()

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn.functional import mse_loss
+from torch.utils.checkpoint import checkpoint
 
 from hsgd import DivergenceTracker, Level, Simulator, SyncError
 from tests.helpers import PAIRS, flat, wrap
@@ -71,6 +72,13 @@ class Odd(nn.Module):
     def forward(self, x):
         if self.kind == "branching" or (self.kind == "branching later" and len(x) < 6):
             return self.left(x) if x.sum() > 0 else self.right(x)
+        if self.kind == "padding":
+            return nn.functional.embedding((x[:, 0] > 0).long(), self.left.weight.T, padding_idx=0)
+        if self.kind == "checkpointing":
+            return checkpoint(self.left, x, use_reentrant=False).tanh()
+        if self.kind == "differentiating":
+            x = x.clone().requires_grad_()
+            return torch.autograd.grad(self.left(x).sin().sum(), x, create_graph=True)[0][:, :2]
         y = self.left(x)
         if self.kind == "rebinding":
             self.average = 0.9 * self.average + 0.1 * y.detach().mean(0)
@@ -108,7 +116,15 @@ MODELS = {
     "tied": tied,
 } | {
     kind: lambda kind=kind: Odd(kind)
-    for kind in ("branching", "branching later", "rebinding", "remembering")
+    for kind in (
+        "branching",
+        "branching later",
+        "rebinding",
+        "remembering",
+        "padding",
+        "checkpointing",
+        "differentiating",
+    )
 }
 STEPS = 5
 

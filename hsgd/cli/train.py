@@ -145,7 +145,7 @@ class Training:
         measuring = sum(level.measuring_bytes_sent for level in traffic)
         gradient = sum(local(each).nbytes for each in self.model.parameters()) / flags.workers
         own = np.array([*(level.bytes_sent for level in traffic), measuring, gradient])
-        *sent, measuring, gradient = sum(_from_all(own))
+        *sent, measuring, gradient = np.sum(_from_all(own), axis=0)
         if self.log is None:
             return
         from hsgd.telemetry.plot import plot_run  # matplotlib is slow to load, and only we need it

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +91,8 @@ def open_source(request: Request, scratch: Path, resources: ExitStack) -> Source
         beside = [
             each for each in files[0] if each.axes is None and all(each is not v for v in chosen)
         ]
-        labels = _labels(beside)
+        grids = {pair for each in chosen for pair in pairwise(each.shape)}
+        labels = _labels([each for each in beside if each.shape in grids])
     fill = request.fill_value
     return Source(
         [

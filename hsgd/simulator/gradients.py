@@ -3,34 +3,21 @@
 from __future__ import annotations
 
 import copy
-import random
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from hsgd.simulator.rehearsal import CannotVectorise, LossFunction, rehearse
 from hsgd.simulator.stack import Stack
-
-LossFunction = Callable[[Any, Any], Tensor]
 
 #: On a CPU, workers are vectorised in chunks whose activations stay near the cache.
 _CHUNK_ELEMENTS = 2**21
 #: With more than this in one worker's convolutions, a grouped convolution loses to a loop.
 _LARGE_CONVOLUTIONS = 2**22
-
-
-class CannotVectorise(Exception):
-    """The model must run worker by worker. The message says why."""
-
-    def __init__(self, reason: str, *, channels_last: bool = False) -> None:
-        super().__init__(reason)
-        #: Whether to lay out its images so, which a CPU's convolutions and pooling prefer.
-        self.channels_last = channels_last
 
 
 def rows(batch: Any, worker: int) -> Any:
@@ -53,7 +40,7 @@ class Vectorised:
     def __init__(self, stack: Stack, loss_fn: LossFunction, batch: Any) -> None:
         self._stack, self._loss_fn = stack, loss_fn
         self._module = copy.deepcopy(stack.template).requires_grad_(False)
-        activations, convolutions = _rehearse(copy.deepcopy(self._module), loss_fn, rows(batch, 0))
+        activations, convolutions = rehearse(copy.deepcopy(self._module), loss_fn, rows(batch, 0))
         listings = self._module.named_parameters, self._module.named_buffers
         tensors = [each for named in listings for _, each in named(remove_duplicate=False)]
         self._tied = len(set(tensors)) < len(tensors)
@@ -111,37 +98,6 @@ class Vectorised:
         return [losses.detach(), *gradients]
 
 
-def _rehearse(model: nn.Module, loss_fn: LossFunction, batch: Any) -> tuple[int, int]:
-    """One worker's activations and convolution multiply-adds, from a run on a spare copy.
-
-    It also finds what ``vmap`` would silently share between workers.
-    """
-    sizes = [0, 0]
-
-    def count(module: nn.Module, _inputs: object, output: object) -> None:
-        if isinstance(output, Tensor):
-            sizes[0] += output.numel()
-            if isinstance(module, nn.modules.conv._ConvNd):
-                sizes[1] += output.numel() * module.weight[0].numel()
-
-    def attributes() -> list[object]:
-        values = [
-            v for m in model.modules() for k, v in vars(m).items() if k != "_flat_weight_refs"
-        ]
-        return [(id(v), len(v)) if isinstance(v, list | dict) else _identity(v) for v in values]
-
-    for module in model.modules():
-        module.register_forward_hook(count)
-    before, generators = attributes(), _foreign_random_state()
-    with torch.no_grad():
-        _scalar(loss_fn(model(batch[0]), batch[1]))
-    if attributes() != before:
-        raise CannotVectorise("its forward pass changes attributes that are not buffers")
-    if _foreign_random_state() != generators:
-        raise CannotVectorise("its forward pass draws random numbers outside torch")
-    return sizes[0], sizes[1]
-
-
 def with_channels_last(batch: Any) -> Any:
     images, targets = batch
     if not isinstance(images, Tensor) or images.dim() != 5:
@@ -158,21 +114,6 @@ def _takes_channels_last(model: nn.Module, loss_fn: LossFunction, batch: Any) ->
     except RuntimeError:  # as when it flattens with view()
         return False
     return True
-
-
-def _identity(value: object) -> object:
-    if isinstance(value, Tensor):
-        return id(value), value._version
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, random.Random):
-        return value.getstate()
-    return value if isinstance(value, int | float | str) else id(value)
-
-
-def _foreign_random_state() -> object:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _scalar(loss: Any) -> Tensor:

@@ -28,7 +28,7 @@ def lead_optimizer(
     lead = make_optimizer(list(template.parameters()))
     if not isinstance(lead, optim.Optimizer):
         raise TypeError(f"make_optimizer must return a torch optimizer, got {lead!r}")
-    names = {parameter: name for name, parameter in template.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in template.named_parameters()}
     if any(parameter not in names for parameter in _parameters(lead)):
         raise ValueError("make_optimizer must use the parameters that it is given, and no others")
     return lead, [names[parameter] for parameter in _parameters(lead)]

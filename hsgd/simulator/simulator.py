@@ -16,13 +16,12 @@ from hsgd.averaging.rounds import Rounds
 from hsgd.errors import require_int, require_positive
 from hsgd.hierarchy import Hierarchy, Level
 from hsgd.simulator.gradients import (
-    CannotVectorise,
-    LossFunction,
     Vectorised,
     backward_one,
     with_channels_last,
 )
 from hsgd.simulator.optimizers import OptimizerFactory, Optimizers, lead_optimizer
+from hsgd.simulator.rehearsal import CannotVectorise, LossFunction
 from hsgd.simulator.stack import Stack
 from hsgd.transport.memory import MemoryTransport
 
@@ -56,7 +55,6 @@ class Simulator:
         make_optimizer: OptimizerFactory,
         levels: Sequence[Level],
         workers: int = 20,
-        *,
         weights: Sequence[float] | None = None,
         hosts: Sequence[Hashable] | None = None,
         warmup_steps: int = 0,

@@ -20,7 +20,7 @@ from torch import Tensor
 
 SLOT_BYTES = 2**20
 #: Only the slots that get used take memory, and that is a handful.
-SLOTS = 1024
+SLOTS = 256
 
 
 @dataclass

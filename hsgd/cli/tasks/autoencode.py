@@ -59,7 +59,7 @@ class MaskedAutoencoding(Task):
         frames = range(holdout.first_test_frame, holdout.frames)
         corners = (range(0, extent, holdout.block) for extent in (holdout.height, holdout.width))
         blocks = list(itertools.product(*corners))
-        tested = [at for at in blocks if holdout.mask(frames[0], *at, 1, 1).item()]
+        tested = [(y, x) for y, x in blocks if holdout.mask(frames[0], y, x, 1, 1).item()]
         places = zip(
             random.choice(frames, _TEST_WINDOWS), random.choice(tested, _TEST_WINDOWS), strict=True
         )

@@ -1,0 +1,17 @@
+"""A task of `hsgd train`, outside any process group."""
+
+from __future__ import annotations
+
+import torch
+
+from hsgd.cli import settings
+from hsgd.cli.flags import build_parser
+from hsgd.cli.tasks import TASKS, Task
+
+
+def task_from_flags(*words: object) -> Task:
+    flags = build_parser().parse_args(["train", "--workers=1", *map(str, words)])
+    settings.settle_model(flags)
+    settings.settle_task(flags, announce=False)
+    torch.manual_seed(flags.seed)
+    return TASKS[flags.task](settings.open_cube(flags), flags, 0, None)
