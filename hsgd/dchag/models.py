@@ -19,10 +19,13 @@ from hsgd.dchag.vit import Transformer
 
 
 class _Backbone(nn.Module):
+    #: Fresh tokens are small, and large positions would drown them.
+    position_scale = 0.03
+
     def __init__(self, aggregator: nn.Module, encoder: Transformer, grid: tuple[int, int]) -> None:
         super().__init__()
         self.aggregator, self.encoder = aggregator, encoder
-        self.positions = _positions(grid, encoder.dim)
+        self.positions = _positions(grid, encoder.dim, self.position_scale)
 
     def embed(self, images: Tensor) -> Tensor:
         tokens = self.aggregator(images.nan_to_num(0.0))
@@ -59,6 +62,7 @@ class Reconstruction(NamedTuple):
 class MaskedAutoencoder(_Backbone):
     """Hides a share of the patches after aggregation, and predicts them (He et al., 2022)."""
 
+    position_scale = 1.0  # where a patch lies is all that a blank knows
     places: Tensor
 
     def __init__(
@@ -78,7 +82,7 @@ class MaskedAutoencoder(_Backbone):
         self.narrow, self.decoder = nn.Linear(encoder.dim, decoder.dim), decoder
         self.blank, self.decoder_positions = (
             nn.Parameter(0.02 * torch.randn(decoder.dim)),
-            _positions(grid, decoder.dim),
+            _positions(grid, decoder.dim, self.position_scale),
         )
         self.head = _head_for(aggregator, decoder.dim)
         self.register_buffer("places", _places(grid), persistent=False)
@@ -142,8 +146,8 @@ def _places(grid: tuple[int, int]) -> Tensor:
     return torch.cartesian_prod(*map(torch.arange, grid)).to(torch.get_default_dtype())
 
 
-def _positions(grid: tuple[int, int], dim: int) -> nn.Parameter:
+def _positions(grid: tuple[int, int], dim: int, scale: float) -> nn.Parameter:
     """Learned, but starting as waves over the grid, so that near patches begin alike."""
     return nn.Parameter(
-        (_places(grid) @ (0.7 * torch.randn(2, dim)) + 2 * math.pi * torch.rand(dim)).sin()
+        (_places(grid) @ (0.7 * torch.randn(2, dim)) + 2 * math.pi * torch.rand(dim)).sin() * scale
     )
