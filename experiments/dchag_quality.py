@@ -6,6 +6,7 @@ import functools
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from multiprocessing import get_context
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,22 @@ VARIANTS = {
 }
 
 
+def as_stock_weights(ours: Any) -> dict[str, torch.Tensor]:
+    """The weights with which a ``BaselineAggregator`` computes this one-partition function."""
+    tier, rows, dim, patch = ours.tiers[0], ours.tokenizer[0], ours.dim, ours.patch_size
+    projections = [torch.eye(dim).to(rows), tier.key.view(dim, dim), tier.value.view(dim, dim)]
+    return {
+        "tokenizer.weight": rows[:, :-1].transpose(1, 2).reshape(-1, 1, patch, patch),
+        "tokenizer.bias": rows.new_zeros(ours.channels * dim),
+        "channel_vectors": rows[:, -1],
+        "query": tier.query.flatten(),
+        "attention.in_proj_weight": torch.cat(projections),
+        "attention.in_proj_bias": rows.new_zeros(3 * dim),
+        "attention.out_proj.weight": tier.output[0, 0],
+        "attention.out_proj.bias": tier.bias[0, 0],
+    }
+
+
 def held_out_error(variant: str, seed: int, steps: int) -> float:
     torch.set_num_threads(1)
     task = task_from_flags(
@@ -36,6 +53,8 @@ def held_out_error(variant: str, seed: int, steps: int) -> float:
         task.model.aggregator = BaselineAggregator(
             task.aggregator.channels, flags.patch, flags.dim, flags.heads
         )
+        # torch's initial weights shrink the tokens, and would hold the baseline back.
+        task.model.aggregator.load_state_dict(as_stock_weights(task.aggregator))
     torch.manual_seed(seed)  # the same masks for all
     optimizer = torch.optim.AdamW(task.model.parameters(), flags.lr)
     schedule = torch.optim.lr_scheduler.LambdaLR(

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from experiments.dchag_cost import kept_for_backward
+from experiments.dchag_quality import as_stock_weights
 from hsgd.dchag import BaselineAggregator, ChannelAggregator, full_state_dict, load_full_state_dict
 from tests.helpers import communication, flat
 
@@ -50,21 +51,8 @@ def passes(module, pixels):
 @pytest.mark.parametrize("form", ["plain", "folded", "chunked"])
 def test_one_partition_is_a_grouped_convolution_and_multihead_attention(form):
     ours, stock = build(form=form), BaselineAggregator(CHANNELS, PATCH, DIM, HEADS).double()
-    tier, rows = ours.tiers[0], ours.tokenizer[0]
-    identity = torch.eye(DIM, dtype=torch.float64)
-    as_stock = {
-        "tokenizer.weight": rows[:, :-1].transpose(1, 2).reshape(-1, 1, PATCH, PATCH),
-        "tokenizer.bias": rows.new_zeros(CHANNELS * DIM),
-        "channel_vectors": rows[:, -1],
-        "query": tier.query.flatten(),
-        "attention.in_proj_weight": torch.cat(
-            [identity, tier.key.view(DIM, DIM), tier.value.view(DIM, DIM)]
-        ),
-        "attention.out_proj.weight": tier.output[0, 0],
-        "attention.out_proj.bias": tier.bias[0, 0],
-    }
     pixels = images().requires_grad_()
-    outputs = ours(pixels), torch.func.functional_call(stock, as_stock, (pixels,))
+    outputs = ours(pixels), torch.func.functional_call(stock, as_stock_weights(ours), (pixels,))
     got, expected = (
         [each, *torch.autograd.grad(each.sin().sum(), [pixels, *ours.parameters()])]
         for each in outputs
@@ -213,3 +201,10 @@ class Lowered(torch.nn.Sequential):
 def test_mistakes_are_explained(action, shown):
     with pytest.raises(ValueError, match=shown):
         action()
+
+
+@pytest.mark.parametrize("options", [{}, *ARCHITECTURES], ids=str)
+def test_fresh_tokens_keep_their_size_however_many_channels_are_merged(options):
+    torch.manual_seed(0)
+    aggregator = ChannelAggregator(200, 4, 64, 4, **options)
+    assert 0.4 < aggregator(torch.randn(4, 200, 8, 8)).std() < 0.9

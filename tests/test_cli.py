@@ -38,7 +38,7 @@ def test_default_run_learns_indian_pines_and_reports(tmp_path):
 
 
 def test_it_runs_as_one_worker_under_torchrun(tmp_path):
-    flags = ["--data", "synthetic", "--steps", 8, "-I", 2, "-G", 4, "--out", tmp_path]
+    flags = ["--data=synthetic", "--steps=8", "-I2", "-G4", "--bf16", "--out", tmp_path]
     output = output_of(*TORCHRUN, *ON_LOOPBACK, "--nproc-per-node=2", "-m", "hsgd", "train", *flags)
     assert output.count("accuracy") == 1
     assert read_log(tmp_path / "log.jsonl")[0]["groups"] == [[0], [1]]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hsgd.dchag import collectives, forms
-from hsgd.dchag.attention import Partial, Weights, at_least_float32, merge
+from hsgd.dchag.attention import Partial, Weights, as_autocast_would, at_least_float32, merge
 from hsgd.dchag.layout import ChannelLayout, Draws, even_sizes, local
 from hsgd.dchag.units import AttentionTier, LinearTier
 from hsgd.errors import require_int
@@ -71,15 +71,17 @@ class ChannelAggregator(nn.Module):
         inputs = layout.widest
         while not exact and (inputs > 1 or not self._nodes):
             nodes = math.ceil(inputs / (fan_in or inputs))
+            each = math.ceil(inputs / nodes)
             self.tiers.append(
-                AttentionTier(layout, nodes, dim, heads, draws, tier=len(self._nodes))
+                AttentionTier(layout, nodes, dim, heads, draws, len(self._nodes), each)
                 if kind == "attention"
-                else LinearTier(layout, nodes, math.ceil(inputs / nodes))
+                else LinearTier(layout, nodes, each)
             )
             self._nodes.append(inputs := nodes)
         # The exact mode's attention draws the values that a single partition's would.
-        wanted, tier = exact or partitions > 1, 0 if exact else -1
-        self.final = AttentionTier(None, 1, dim, heads, draws, tier) if wanted else None
+        tier, inputs = (0, channels) if exact else (-1, partitions)
+        wanted = exact or partitions > 1
+        self.final = AttentionTier(None, 1, dim, heads, draws, tier, inputs) if wanted else None
 
     @property
     def local_channels(self) -> slice:
@@ -149,9 +151,7 @@ class ChannelAggregator(nn.Module):
     def _nothing(self, images: Tensor, *weights: Any) -> Tensor:
         """A zero that depends on all inputs, so that a rank with no channel runs backward too."""
         zero = images.sum() + sum(local(w).flatten()[:0].sum() for each in weights for w in each)
-        device = images.device.type
-        lowered = torch.is_autocast_enabled(device) and zero.dtype != torch.float64
-        return zero.to(torch.get_autocast_dtype(device)) if lowered else zero
+        return as_autocast_would(zero)
 
     def _check_images(self, images: Tensor) -> None:
         own = self.local_channels

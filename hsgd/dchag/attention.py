@@ -71,6 +71,12 @@ def merge(values: Tensor, log_sums: Tensor) -> Partial:
     return Partial((shares.unsqueeze(-1) * values).sum(0).to(values.dtype), log_sum)
 
 
+def as_autocast_would(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    lowered = torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device)) if lowered else tensor
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

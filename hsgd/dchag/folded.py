@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hsgd.dchag.attention import Partial, at_least_float32, patch_size
+from hsgd.dchag.attention import Partial, as_autocast_would, at_least_float32, patch_size
 
 #: Scaled patches at one time: what stays in a CPU's cache, and what keeps a GPU busy.
 _CHUNK_ELEMENTS = {"cpu": 2**19}
@@ -24,11 +24,8 @@ _ACCELERATOR_CHUNK_ELEMENTS = 2**25
 
 
 def attend_folded(images: Tensor, tokenizer: Tensor, probe: Tensor, value: Tensor) -> Partial:
-    device = images.device.type
-    inputs = [images, tokenizer, probe, value]
-    if torch.is_autocast_enabled(device) and tokenizer.dtype != torch.float64:
-        inputs = [tensor.to(torch.get_autocast_dtype(device)) for tensor in inputs]
-    with torch.autocast(device, enabled=False):
+    inputs = [as_autocast_would(tensor) for tensor in (images, tokenizer, probe, value)]
+    with torch.autocast(images.device.type, enabled=False):
         values, log_sum = _Folded.apply(*inputs)
     return Partial(values.permute(2, 0, 1), log_sum.T)
 

@@ -19,7 +19,6 @@ from hsgd.dchag.vit import Transformer
 
 
 class _Backbone(nn.Module):
-    #: Fresh tokens are small, and large positions would drown them.
     position_scale = 0.03
 
     def __init__(self, aggregator: nn.Module, encoder: Transformer, grid: tuple[int, int]) -> None:

@@ -46,6 +46,9 @@ class AttentionTier(nn.Module):
 
     Of ``nn.MultiheadAttention``'s weights it lacks those that add nothing here: the learned query
     is stored already projected, softmax cancels the key's bias, and the value's joins the output's.
+
+    Fresh attention is nearly uniform, and a mean of ``inputs`` tokens has 1/inputs of their
+    variance. The initial weights make up for it, or position embeddings would drown the image.
     """
 
     query: nn.Parameter
@@ -62,14 +65,15 @@ class AttentionTier(nn.Module):
         heads: int,
         draws: Draws,
         tier: int,
+        inputs: int = 1,
     ) -> None:
         super().__init__()
-        projection = math.sqrt(1.5 / dim), (heads, dim // heads, dim)
+        projection, gain = (heads, dim // heads, dim), (6 * inputs) ** 0.25
         for name, (bound, shape) in {
             "query": (0.03, (heads, dim // heads)),
-            "key": projection,
-            "value": projection,
-            "output": (1 / math.sqrt(dim), (dim, dim)),
+            "key": (math.sqrt(1.5 / dim), projection),
+            "value": (gain * math.sqrt(1.5 / dim), projection),
+            "output": (gain / math.sqrt(dim), (dim, dim)),
             "bias": (0.0, (dim,)),
         }.items():
             stacked = (nodes, *shape)

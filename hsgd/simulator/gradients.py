@@ -62,7 +62,7 @@ class Vectorised:
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 chunks = [self._chunk_backward(batch, slice(s, s + self._chunk)) for s in starts]
         except Exception as error:  # if the mistake is the user's, the loop raises it again
-            raise CannotVectorise(str(error).partition("\n")[0]) from error
+            raise CannotVectorise.because_of(error) from error
         losses, *gradients = (_joined(parts) for parts in zip(*chunks, strict=True))
         trainable = (each for each in stack.parameters.values() if each.requires_grad)
         for parameter, gradient in zip(trainable, gradients, strict=True):

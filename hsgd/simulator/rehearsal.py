@@ -22,6 +22,10 @@ class CannotVectorise(Exception):
         #: Whether to lay out its images so, which a CPU's convolutions and pooling prefer.
         self.channels_last = channels_last
 
+    @classmethod
+    def because_of(cls, error: Exception) -> CannotVectorise:
+        return cls(str(error).partition("\n")[0])
+
 
 class _RefuseWrongBatchingRules(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,7 +61,7 @@ def rehearse(model: nn.Module, loss_fn: LossFunction, batch: Any) -> tuple[int, 
         with torch.no_grad(), _RefuseWrongBatchingRules():
             loss_fn(model(batch[0]), batch[1])
     except RuntimeError as error:  # if the mistake is the user's, the loop raises it again
-        raise CannotVectorise(str(error).partition("\n")[0]) from error
+        raise CannotVectorise.because_of(error) from error
     if attributes() != before:
         raise CannotVectorise("its forward pass changes attributes that are not buffers")
     if _foreign_random_state() != generators:
