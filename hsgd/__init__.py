@@ -4,7 +4,8 @@ from hsgd import dchag
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.tracker import DivergenceTracker
 from hsgd.errors import MismatchError, SyncError
-from hsgd.hierarchy import Group, Hierarchy, Level
+from hsgd.hierarchy import Group, Hierarchy
+from hsgd.level import Level
 from hsgd.optimizer import HSGD, LevelTraffic
 from hsgd.simulator.simulator import Simulator
 from hsgd.transport.options import TransportOptions

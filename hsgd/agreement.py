@@ -8,7 +8,7 @@ import json
 import socket
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import zip_longest
 from typing import Any
@@ -19,8 +19,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hsgd.averaging.replica import RankReplica, as_real, is_dtensor, local_view
+from hsgd.averaging.rounds import Rounds
 from hsgd.errors import MismatchError
-from hsgd.hierarchy import Hierarchy, Level
+from hsgd.hierarchy import Hierarchy
+from hsgd.level import Level
 from hsgd.transport.connection import Connection
 from hsgd.transport.options import TransportOptions
 from hsgd.transport.payload import Payload
@@ -57,11 +59,48 @@ def agree(
         weights = [summary["weight"] for summary in summaries]
         transport = RankTransport(connection, hierarchy, weights, proposal.options)
         transport.combine([hierarchy.everyone], Payload(first=[t.unsqueeze(0) for t in tensors]))
+        transport.open_lanes()
     except BaseException:
         connection.close()
         raise
     _warn_of_ddp(proposal.replica, group)
     return proposal, transport
+
+
+def confirm(transport: RankTransport, build: Callable[[], Rounds]) -> Rounds:
+    """Build the levels' options on every worker, or fail on every worker."""
+
+    def exchange(value: object) -> list[Any]:
+        with transport.guarded():
+            return transport.connection.exchange_json(value)
+
+    try:
+        try:
+            rounds = build()
+        except Exception as error:
+            exchange({"error": str(error)})
+            raise
+        reports = exchange({"outer": rounds.options.describe() if rounds.options else []})
+        _raise_others_errors(reports)
+        for worker, report in enumerate(reports):
+            if report != reports[0]:
+                raise MismatchError(
+                    f"workers disagree: worker 0 has outer_optimizer {reports[0]['outer']}, but "
+                    f"worker {worker} has {report['outer']}",
+                    step=0,
+                    worker=worker,
+                )
+    except BaseException:
+        transport.close()
+        raise
+    return rounds
+
+
+def _raise_others_errors(reports: list[dict[str, Any]]) -> None:
+    for worker, report in enumerate(reports):
+        if "error" in report:
+            message = f"worker {worker} could not construct its optimizer: {report['error']}"
+            raise MismatchError(message, step=0, worker=worker)
 
 
 def _compare(
@@ -80,10 +119,7 @@ def _compare(
     # Values only: a wrapper such as torch.compile's changes the names, and nothing else.
     digest = hashlib.sha256(json.dumps([value for _, value in facts]).encode()).hexdigest()
     summaries = exchange({"digest": digest, "host": proposal.host, "weight": proposal.weight})
-    for worker, summary in enumerate(summaries):
-        if "error" in summary:
-            message = f"worker {worker} could not construct its optimizer: {summary['error']}"
-            raise MismatchError(message, step=0, worker=worker)
+    _raise_others_errors(summaries)
     odd = next((w for w, s in enumerate(summaries) if s["digest"] != summaries[0]["digest"]), None)
     if odd is None:
         return proposal, summaries
@@ -103,7 +139,9 @@ def _facts(proposal: Proposal) -> list[tuple[str, str]]:
     """All that must be equal on every worker, as (name, value) in words for the error message."""
     replica, options = proposal.replica, proposal.options
     settings = proposal.settings | {
-        "levels": list(proposal.levels),
+        # A function's address differs between processes. What it builds is compared later.
+        "levels": [replace(each, outer_optimizer=None) for each in proposal.levels],
+        "levels with an outer optimizer": [bool(each.outer_optimizer) for each in proposal.levels],
         "algorithm": options.algorithm,
         "bucket_bytes": options.bucket_bytes,
         "shared_memory": options.shared_memory,

@@ -3,58 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from hsgd.errors import require_int
-
-
-@dataclass(frozen=True)
-class Level:
-    """One tier of averaging. Levels are listed innermost first.
-
-    In Wang et al., "Demystifying Why Local Aggregation Helps" (AAAI 2022), the inner level's
-    period is I and the outer level's is G.
-
-    Args:
-        period: steps between rounds; or one number per group, in the groups' order.
-        group_size: group consecutive workers; the last group takes what is left.
-        groups: any partition of the workers, or ``"host"`` for one group per machine.
-            With neither this nor ``group_size``, all workers form one group.
-
-    >>> Level(5, group_size=2)
-    Level(5, group_size=2)
-    """
-
-    period: int | Sequence[int]
-    _: KW_ONLY
-    group_size: int | None = None
-    groups: Sequence[Sequence[int]] | Literal["host"] | None = None
-
-    def __post_init__(self) -> None:
-        # Stored as tuples, so that changing the caller's lists cannot change a frozen level.
-        period: Any = self.period
-        if _is_list(period):
-            period = tuple(require_int("period", each, 1) for each in period)
-        else:
-            period = require_int("period", period, 1)
-        object.__setattr__(self, "period", period)
-        if self.group_size is not None:
-            object.__setattr__(self, "group_size", require_int("group_size", self.group_size, 1))
-            if self.groups is not None:
-                raise ValueError(
-                    f"give group_size or groups, not both: got {self.group_size} and {self.groups}"
-                )
-        if self.groups is not None:
-            object.__setattr__(self, "groups", _frozen_groups(self.groups))
-
-    def __repr__(self) -> str:
-        if self.group_size is not None:
-            return f"Level({self.period}, group_size={self.group_size})"
-        if self.groups is not None:
-            return f"Level({self.period}, groups={self.groups!r})"
-        return f"Level({self.period})"
+from hsgd.level import Level, checked_levels, is_list
 
 
 @dataclass(frozen=True)
@@ -65,6 +18,12 @@ class Group:
     index: int
     period: int
     workers: tuple[int, ...] = field(hash=False)
+    fragments: int = field(default=1, repr=False)
+
+    @property
+    def interval(self) -> int:
+        """Steps between rounds: less than the period where fragments of the model take turns."""
+        return self.period // self.fragments
 
 
 @dataclass(frozen=True, init=False)
@@ -113,16 +72,23 @@ class Hierarchy:
             return None
         return self.group_of(group.workers[0], group.level + 1)
 
+    def children(self, group: Group) -> tuple[tuple[int, ...], ...]:
+        """The workers of each group one level in, or each worker alone; by lowest worker."""
+        if group.level == 0:
+            return tuple((worker,) for worker in group.workers)
+        inner = dict.fromkeys(self.group_of(worker, group.level - 1) for worker in group.workers)
+        return tuple(child.workers for child in inner)
+
     def due(self, step: int, worker: int | None = None) -> tuple[Group, ...]:
         """The outermost groups that hold a round after ``step``: all, or the one of ``worker``."""
         if worker is not None:
             for membership in reversed(self._membership):
-                if step % membership[worker].period == 0:
+                if step % membership[worker].interval == 0:
                     return (membership[worker],)
             return ()
-        due = (group for level in self.groups for group in level if step % group.period == 0)
+        due = (group for level in self.groups for group in level if step % group.interval == 0)
         return tuple(
-            group for group in due if (above := self.parent(group)) is None or step % above.period
+            group for group in due if (above := self.parent(group)) is None or step % above.interval
         )
 
     def meeting_level(self, worker: int, other: int) -> int:
@@ -143,7 +109,7 @@ class Hierarchy:
                 f"for {len(partition)} groups"
             )
         return tuple(
-            Group(number, index, period, tuple(sorted(members)))
+            Group(number, index, period, tuple(sorted(members)), level.fragments)
             for index, (period, members) in enumerate(zip(periods, partition, strict=True))
         )
 
@@ -192,40 +158,17 @@ class Hierarchy:
                     f"period {group.period} (level {group.level}, group {group.index}) must divide "
                     f"its parent's period {above.period}; levels are listed innermost first"
                 )
-
-
-def checked_levels(levels: Iterable[Level]) -> tuple[Level, ...]:
-    listed = tuple(levels) if _is_list(levels) else None
-    if listed is None or not all(isinstance(level, Level) for level in listed):
-        raise TypeError(f"levels must be a list of Level, innermost first, got {levels!r}")
-    if not listed:
-        raise ValueError("levels must hold at least one Level, got []")
-    return listed
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-
-
-def _frozen_groups(groups: Any) -> str | tuple[tuple[int, ...], ...]:
-    expected = f'groups must be "host" or a list of lists of workers, got {groups!r}'
-    if isinstance(groups, str):
-        if groups != "host":
-            raise ValueError(expected)
-        return groups
-    listed = list(groups) if _is_list(groups) else None
-    if listed is None or not all(_is_list(group) for group in listed):
-        raise TypeError(expected)
-    frozen = tuple(tuple(require_int("a worker", each, 0) for each in group) for group in listed)
-    if not frozen or not all(frozen):
-        raise ValueError(f"groups must not be empty, got {groups!r}")
-    return frozen
+            if above.interval % group.period:
+                raise ValueError(
+                    f"level {above.level}'s {above.fragments} fragments take turns every "
+                    f"{above.interval} steps, which the inner period {group.period} must divide"
+                )
 
 
 def _checked_hosts(hosts: Iterable[Hashable] | None, workers: int) -> tuple[Hashable, ...] | None:
     if hosts is None:
         return None
-    if not _is_list(hosts):
+    if not is_list(hosts):
         raise TypeError(f"hosts must be a list with one name per worker, got {hosts!r}")
     listed = tuple(hosts)
     if len(listed) != workers:

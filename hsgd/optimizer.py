@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,21 +13,23 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hsgd.agreement import Proposal, agree
+from hsgd import stored_state
+from hsgd.agreement import Proposal, agree, confirm
+from hsgd.averaging.learners import Learner
+from hsgd.averaging.loads import watch_loads
+from hsgd.averaging.local import LocalState
 from hsgd.averaging.replica import RankReplica
 from hsgd.averaging.rounds import Rounds
+from hsgd.averaging.storage import Place, Storage
 from hsgd.errors import require_int, require_positive
-from hsgd.hierarchy import Hierarchy, Level, checked_levels
-from hsgd.transport.base import Operation, Transport
+from hsgd.hierarchy import Hierarchy
+from hsgd.level import Level, checked_levels
+from hsgd.transport.base import Transport
+from hsgd.transport.header import Operation
 from hsgd.transport.memory import MemoryTransport
 from hsgd.transport.options import TransportOptions
 from hsgd.transport.ranks import RankTransport
 from hsgd.wrapping import OptimizerWrapper
-
-# torch's get_state_dict keeps only `state` and `param_groups`, and flattens what is nested in
-# them. One string in the first group survives that.
-_SCHEDULE_KEY = "hsgd"
-_SCHEDULE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,11 @@ class HSGD(OptimizerWrapper):
         warmup_steps: each of this many first steps ends with a global mean.
         timeout: how long to wait for another worker before raising ``SyncError``.
         on_nonfinite: ``"raise"`` stops with ``SyncError`` before NaN or infinity can spread.
+            ``"heal"`` warns, gives that worker the others' result and resets its optimizer state.
         seed: for random choices that all workers must make alike.
         transport: the all-reduce algorithm, message size and host name.
+        outer_storage: where the levels keep last results, outer momentum and errors:
+            ``"device"``, ``"host"``, or a folder for memory-mapped files.
 
     >>> model = nn.Linear(4, 1)
     >>> inner = torch.optim.AdamW(model.parameters())
@@ -83,14 +88,16 @@ class HSGD(OptimizerWrapper):
         process_group: dist.ProcessGroup | None = None,
         warmup_steps: int = 0,
         timeout: timedelta = timedelta(minutes=10),
-        on_nonfinite: Literal["raise"] = "raise",
+        on_nonfinite: Literal["raise", "heal"] = "raise",
         seed: int = 0,
         transport: TransportOptions | None = None,
+        outer_storage: Place = "device",
     ) -> None:
         def propose() -> Proposal:
             _check_objects(optimizer, model, transport)
-            if on_nonfinite != "raise":
-                raise ValueError(f'on_nonfinite must be "raise", got {on_nonfinite!r}')
+            if on_nonfinite not in ("raise", "heal"):
+                raise ValueError(f'on_nonfinite must be "raise" or "heal", got {on_nonfinite!r}')
+            Storage(outer_storage, torch.device("cpu"))
             return Proposal(
                 RankReplica(optimizer, model),
                 checked_levels(levels),
@@ -99,6 +106,7 @@ class HSGD(OptimizerWrapper):
                 {
                     "warmup_steps": require_int("warmup_steps", warmup_steps, 0),
                     "seed": require_int("seed", seed, 0),
+                    "on_nonfinite": on_nonfinite,
                 },
             )
 
@@ -120,7 +128,14 @@ class HSGD(OptimizerWrapper):
         self.seed = seed
         self.timeout = timeout
         self.replica = proposal.replica
-        self.rounds = Rounds(carrier, self.replica, warmup_steps)
+        storage = Storage(outer_storage, self.replica.parameters()[0].device)
+        learners = [Learner(optimizer)].copy
+        local = LocalState(carrier, self.replica, learners, storage, seed, on_nonfinite == "heal")
+        build = functools.partial(Rounds, local, warmup_steps)
+        has_options = any(level.options for level in proposal.levels)
+        self.rounds = confirm(self._ranks, build) if self._ranks and has_options else build()
+        if model is not None and has_options:
+            watch_loads(model, self.rounds)
         self._store_schedule()
 
     @property
@@ -156,7 +171,7 @@ class HSGD(OptimizerWrapper):
         """This worker's rounds and bytes, by level. Local."""
         if self._ranks is None:
             return tuple(LevelTraffic(held, 0, 0, None) for held in self.rounds.held)
-        sent = self._ranks.bytes_sent
+        sent = self._ranks.all_bytes_sent()
         measuring = (Operation.AVERAGED, Operation.DIVERGENCE, Operation.WEIGHT_DRIFT)
         return tuple(
             LevelTraffic(
@@ -183,7 +198,7 @@ class HSGD(OptimizerWrapper):
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_state_probe():
             return self.optimizer.step(*args, **kwargs)
-        self.rounds.require_own_weights("step()")
+        self.rounds.prepare("step()")
         if self.rounds.observers and self.rounds.at_common_point:
             closure = args[0] if args else kwargs.get("closure")
             if closure is None:
@@ -205,46 +220,39 @@ class HSGD(OptimizerWrapper):
 
         return evaluate
 
+    def _update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.rounds.corrects_drift:
+            return self.optimizer.step(*args, **kwargs)
+        closure = args[0] if args else kwargs.get("closure")
+        with torch.enable_grad():  # first, as it makes the gradients that are to be corrected
+            loss = None if closure is None else closure()
+        with self.rounds.corrected(Learner(self.optimizer)):
+            self.optimizer.step(*args[1:], **{k: v for k, v in kwargs.items() if k != "closure"})
+        return loss
+
+    def _may_leave_unscaling_to_inner(self) -> bool:
+        return not self.rounds.corrects_drift and super()._may_leave_unscaling_to_inner()
+
     def _store_schedule(self) -> None:
-        schedule = {
-            "version": _SCHEDULE_VERSION,
-            "steps": self.steps,
-            "at_common_point": self.rounds.at_common_point,
-            "algorithms": self._ranks.settled_algorithms() if self._ranks else {},
-        }
-        self.param_groups[0][_SCHEDULE_KEY] = json.dumps(schedule)
+        algorithms = self._ranks.settled_algorithms() if self._ranks else {}
+        stored_state.mark(self.param_groups[0], self.rounds, algorithms)
 
     def _state_dict(self) -> dict[str, Any]:
         self._store_schedule()
-        return super()._state_dict()
+        return stored_state.with_options(super()._state_dict(), self.rounds.option_state())
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        stored = state_dict["param_groups"][0].get(_SCHEDULE_KEY)
-        schedule = None if stored is None else _parse_schedule(stored)
-        super()._load(state_dict)
-        if schedule is not None:  # a plain optimizer's state leaves the schedule where it is
-            self.rounds.steps = schedule["steps"]
-            self.rounds.at_common_point = schedule["at_common_point"]
+        inner, schedule, options = stored_state.split(state_dict)
+        if schedule is None:  # a plain optimizer's state leaves the schedule where it is
+            super()._load(inner)
+        else:
+            with self.rounds.loading(options):
+                super()._load(inner)
+            self.rounds.steps = schedule.steps
+            self.rounds.at_common_point = schedule.at_common_point
             if self._ranks is not None:
-                self._ranks.restore_algorithms(schedule["algorithms"])
+                self._ranks.restore_algorithms(schedule.algorithms)
         self._store_schedule()
-
-
-def _parse_schedule(stored: str) -> dict[str, Any]:
-    try:
-        schedule = json.loads(stored)
-        if schedule["version"] == _SCHEDULE_VERSION:
-            return {
-                "steps": require_int("steps", schedule["steps"], 0),
-                "at_common_point": bool(schedule["at_common_point"]),
-                "algorithms": dict(schedule["algorithms"]),
-            }
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"the state dict's hsgd schedule is damaged: {stored!r}") from error
-    raise ValueError(
-        f"the state dict's schedule has version {schedule['version']!r}, but this hsgd reads "
-        f"version {_SCHEDULE_VERSION}: upgrade hsgd"
-    )
 
 
 def _check_objects(optimizer: object, model: object, transport: object) -> None:

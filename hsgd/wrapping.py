@@ -102,8 +102,8 @@ class OptimizerWrapper(torch.optim.Optimizer):
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The inner step, skipped or unscaled as a GradScaler has asked."""
         if "found_inf" not in vars(self):
-            return self.optimizer.step(*args, **kwargs)
-        if getattr(self.optimizer, "_step_supports_amp_scaling", False):
+            return self._update(args, kwargs)
+        if self._may_leave_unscaling_to_inner():
             vars(self.optimizer).update(grad_scale=self._grad_scale, found_inf=self.found_inf)
             try:
                 return self.optimizer.step(*args, **kwargs)
@@ -118,7 +118,13 @@ class OptimizerWrapper(torch.optim.Optimizer):
                 for parameter in (p for group in self.param_groups for p in group["params"]):
                     if parameter.grad is not None:
                         parameter.grad.mul_(inverse.to(parameter.grad.device))
+        return self._update(args, kwargs)
+
+    def _update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.optimizer.step(*args, **kwargs)
+
+    def _may_leave_unscaling_to_inner(self) -> bool:
+        return getattr(self.optimizer, "_step_supports_amp_scaling", False)
 
     def _state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()

@@ -64,3 +64,15 @@ def outcome(action):
     except Exception as error:
         return error
     return None
+
+
+def nesterov(lr=0.7, momentum=0.9):
+    return functools.partial(torch.optim.SGD, lr=lr, momentum=momentum, nesterov=True)
+
+
+def every_option(**changes):
+    """Two levels for four workers. Rounds of both are in flight at times."""
+    shared = {"compress": "int4", "correct_drift": True, "outer_optimizer": nesterov(0.7, 0.5)}
+    inner = {"overlap_steps": 1, "participation": 0.5}
+    outer = {"overlap_steps": 3, "average_state_every": 1, "fragments": 2} | changes
+    return [Level(2, group_size=2, **shared, **inner), Level(8, **shared | outer)]

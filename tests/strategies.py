@@ -1,6 +1,9 @@
+import dataclasses
+
 from hypothesis import strategies as st
 
 from hsgd import Level
+from tests.helpers import nesterov
 
 
 @st.composite
@@ -30,3 +33,37 @@ def levels_of(tree):
 
 
 shapes = st.lists(st.lists(st.integers(0, 5), max_size=3).map(tuple), min_size=1, max_size=4)
+
+
+@st.composite
+def trees_with_options(draw, **limits):
+    """A weighted tree, with periods long enough for overlap and fragments, and its options."""
+    tree, weights = draw(weighted_trees(**limits))
+    tree = [[(members, 2 * period) for members, period in level] for level in tree]
+    choices = {
+        "participation": [0.3, 0.6],
+        "compress": ["bf16", "int8", "int4"],
+        "correct_drift": [True],
+        "outer": [(0.7, 0.9), (1.2, 0.5)],
+        "average_state_every": [1, 2],
+    }
+    options = []
+    for at, level in enumerate(tree):
+        chosen = {k: draw(st.sampled_from(v)) for k, v in choices.items() if draw(st.booleans())}
+        inner = [(members[0], period) for members, period in tree[at - 1]] if at else []
+        halves = all(p // 2 % q == 0 for members, p in level for j, q in inner if j in members)
+        fragments = 2 if halves and draw(st.booleans()) else 1
+        overlap = draw(st.integers(0, min(period for _, period in level) // fragments - 1))
+        chosen |= {"fragments": fragments, "overlap_steps": overlap}
+        options.append(chosen if draw(st.integers(0, 4)) else {})
+    return tree, weights, options
+
+
+def levels_with(tree, options):
+    def changed(level, chosen):
+        chosen = dict(chosen)
+        if "outer" in chosen:
+            chosen["outer_optimizer"] = nesterov(*chosen.pop("outer"))
+        return dataclasses.replace(level, **chosen)
+
+    return [changed(*each) for each in zip(levels_of(tree), options, strict=True)]

@@ -106,9 +106,13 @@ def _local_gradient(parameter: Any) -> Tensor:
     if gradient is None:
         local = local_view(parameter)
         return local.new_zeros(()).expand(local.shape)
+    return local_view(placed_like(parameter, gradient))
+
+
+def placed_like(parameter: Any, gradient: Any) -> Tensor:
     if is_dtensor(gradient):  # it may still be a partial sum over the mesh
-        gradient = gradient.redistribute(placements=parameter.placements).to_local()
-    return gradient.detach().to_dense()
+        return gradient.redistribute(placements=parameter.placements)
+    return gradient.to_dense().resolve_conj()
 
 
 def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

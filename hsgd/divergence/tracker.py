@@ -17,7 +17,7 @@ from hsgd.averaging.rounds import Rounds
 from hsgd.divergence.split import Divergence, noise_shares, summarise
 from hsgd.divergence.vectors import blocks, sketch
 from hsgd.errors import SyncError, require_int, require_positive
-from hsgd.transport.base import Header, Operation
+from hsgd.transport.header import Header, Operation
 from hsgd.transport.payload import Payload, layout_checksum
 
 #: Prime, so that the columns of a matrix do not fall on one another in the sketch.

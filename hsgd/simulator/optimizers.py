@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
+from hsgd.averaging.learners import Learner, is_elementwise, needs_closure
 from hsgd.simulator.stack import Stack
 
 OptimizerFactory = Callable[[list[nn.Parameter]], optim.Optimizer]
-
-#: These treat every element alone. A subclass may not, so classes are matched exactly.
-_ELEMENTWISE = (
-    *(optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adadelta, optim.Adagrad),
-    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-)
 
 
 def lead_optimizer(
@@ -40,11 +35,10 @@ class Optimizers:
     def __init__(self, lead: optim.Optimizer, make: OptimizerFactory, stack: Stack) -> None:
         self.lead, self._make, self._stack = lead, make, stack
         self.by_worker: list[optim.Optimizer] = []
+        self._learners: list[Learner] = []
         self._passed_on = _settings(lead)
-        closure = inspect.signature(lead.step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is closure.empty
-        hooked = lead._optimizer_step_pre_hooks or lead._optimizer_step_post_hooks
-        self.stacked = type(lead) in _ELEMENTWISE and not hooked and "step" not in vars(lead)
+        self.needs_closure = needs_closure(lead)
+        self.stacked = is_elementwise(lead) and "step" not in vars(lead)
         if self.stacked:
             self._take_over_stack()
         else:
@@ -57,6 +51,7 @@ class Optimizers:
         for worker, model in enumerate(self._stack.models):
             own = self._make(list(model.parameters()))
             self.by_worker.append(own)
+            self._learners.append(Learner(own, slice(worker, worker + 1)))
             for stacked, parameter in zip(_parameters(self.lead), _parameters(own), strict=True):
                 if self.stacked and stacked in self.lead.state:
                     state = self.lead.state[stacked].items()
@@ -64,9 +59,15 @@ class Optimizers:
         self.lead.state.clear()
         self.stacked = False
 
-    def step(self) -> None:
+    def learners(self) -> list[Learner]:
         if self.stacked:
-            self.lead.step()
+            return [Learner(self.lead, slice(0, self._stack.workers), stacked=True)]
+        return self._learners
+
+    def step(self, corrected: Callable[[Learner], AbstractContextManager[None]]) -> None:
+        if self.stacked:
+            with corrected(*self.learners()):
+                self.lead.step()
             return
         self.follow_lead()
         for worker, own in enumerate(self.by_worker):
@@ -75,7 +76,25 @@ class Optimizers:
                     self._stack.parameters.values(), _parameters(own), strict=True
                 ):
                     mine.grad = None if stacked.grad is None else stacked.grad[worker].clone()
-            own.step()
+            with corrected(self._learners[worker]):
+                own.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.follow_lead()
+        return {"lead": self.lead.state_dict(), "own": [o.state_dict() for o in self.by_worker]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = copy.deepcopy(state)  # torch would step the saved tensors in place
+        if state["own"]:
+            self.split()
+        self.lead.load_state_dict(state["lead"])
+        self._passed_on = _settings(self.lead)
+        if self.by_worker and not state["own"]:  # saved before this simulator turned to a loop
+            self.by_worker, self._learners, self.stacked = [], [], True
+            self.split()
+            self._passed_on = [{} for _ in self._passed_on]
+        for own, saved in zip(self.by_worker, state["own"], strict=False):
+            own.load_state_dict(saved)
 
     def follow_lead(self) -> None:
         """Pass on only what a scheduler has changed: some optimizers keep state in their groups."""

@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
+from hsgd.averaging.local import LocalState
 from hsgd.averaging.rounds import Rounds
+from hsgd.averaging.storage import Place, Storage
 from hsgd.errors import require_int, require_positive
-from hsgd.hierarchy import Hierarchy, Level
+from hsgd.hierarchy import Hierarchy
+from hsgd.level import Level
 from hsgd.simulator.gradients import (
     Vectorised,
     backward_one,
@@ -24,6 +27,8 @@ from hsgd.simulator.optimizers import OptimizerFactory, Optimizers, lead_optimiz
 from hsgd.simulator.rehearsal import CannotVectorise, LossFunction
 from hsgd.simulator.stack import Stack
 from hsgd.transport.memory import MemoryTransport
+
+_STATE_VERSION = 1
 
 
 class Simulator:
@@ -38,7 +43,9 @@ class Simulator:
         weights: each worker's weight in every mean.
         hosts: each worker's machine, for ``groups="host"``.
         warmup_steps: as for ``HSGD``.
-        seed: for the model's own randomness, such as dropout, which differs between workers.
+        seed: for the model's own randomness, such as dropout, which differs between workers,
+            and for ``participation``.
+        outer_storage: as for ``HSGD``.
 
     >>> sim = Simulator(
     ...     nn.Linear(4, 1), nn.MSELoss(), lambda params: torch.optim.SGD(params, lr=0.1),
@@ -59,6 +66,7 @@ class Simulator:
         hosts: Sequence[Hashable] | None = None,
         warmup_steps: int = 0,
         seed: int = 0,
+        outer_storage: Place = "device",
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -74,7 +82,10 @@ class Simulator:
         self.optimizer = lead
         self._stack = Stack(template, trained, workers)
         self._optimizers = Optimizers(lead, make_optimizer, self._stack)
-        self.rounds = Rounds(transport, self._stack, require_int("warmup_steps", warmup_steps, 0))
+        self._device = next(iter(self._stack.parameters.values())).device
+        storage = Storage(outer_storage, self._device)
+        local = LocalState(transport, self._stack, self._optimizers.learners, storage, self.seed)
+        self.rounds = Rounds(local, require_int("warmup_steps", warmup_steps, 0))
         #: Why the model runs one worker at a time, if it does. Known after the first step.
         self.loop_reason = (
             "its optimizer needs a closure" if self._optimizers.needs_closure else None
@@ -83,7 +94,6 @@ class Simulator:
         self._vectorised: Vectorised | None = None
         self._channels_last = False
         self._schedulers: list[LRScheduler] = []
-        self._device = next(iter(self._stack.parameters.values())).device
         self._seeds = torch.Generator().manual_seed(seed)
 
     @property
@@ -95,7 +105,7 @@ class Simulator:
 
         ``inputs`` and ``targets`` are tensors, or nests of them, whose first axis is the worker.
         """
-        self.rounds.require_own_weights("step()")
+        self.rounds.prepare("step()")
         batch = self._checked((inputs, targets))
         with self._own_randomness():
             if self._optimizers.needs_closure:
@@ -103,7 +113,7 @@ class Simulator:
             else:
                 losses = self._backward(batch)
                 self.rounds.notify_observers()
-                self._optimizers.step()
+                self._optimizers.step(self.rounds.corrected)
         self.rounds.after_step()
         for scheduler in self._schedulers:
             scheduler.step()
@@ -140,6 +150,37 @@ class Simulator:
         if require_int("worker", worker, 0) >= self.hierarchy.workers:
             raise IndexError(f"there is no worker {worker} among {self.hierarchy.workers}")
         return self._stack.copy_of(worker)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything, for a simulator built with the same arguments and schedulers."""
+        return {
+            "version": _STATE_VERSION,
+            "steps": self.steps,
+            "at_common_point": self.rounds.at_common_point,
+            "tensors": self._stack.tensors(),
+            "optimizers": self._optimizers.state_dict(),
+            "schedulers": [each.state_dict() for each in self._schedulers],
+            "options": self.rounds.option_state(),
+            "seeds": self._seeds.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != _STATE_VERSION:
+            raise ValueError(f"cannot read a simulator's state of version {state.get('version')!r}")
+        tensors = self._stack.tensors()
+        own, saved = ({k: v.shape for k, v in e.items()} for e in (tensors, state["tensors"]))
+        if own != saved or len(state["schedulers"]) != len(self._schedulers):
+            raise ValueError(
+                "this state is of a simulator with other workers, tensors or schedulers"
+            )
+        with self.rounds.loading(state["options"]):
+            self._optimizers.load_state_dict(state["optimizers"])
+            for name, tensor in tensors.items():
+                tensor.copy_(state["tensors"][name])
+        for scheduler, each in zip(self._schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(each)
+        self.rounds.steps, self.rounds.at_common_point = state["steps"], state["at_common_point"]
+        self._seeds.set_state(state["seeds"])
 
     def _backward(self, batch: Any) -> Tensor:
         reason = self.loop_reason

@@ -58,6 +58,9 @@ class Stack:
             if buffer.data_ptr() != row.data_ptr():
                 buffer.data = row.copy_(buffer.detach())
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: each.detach() for name, each in (self.parameters | self.buffers).items()}
+
     def payload(self) -> Payload:
         return self._payload
 

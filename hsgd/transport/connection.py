@@ -22,7 +22,11 @@ from hsgd.transport.shared_memory import SharedMemoryLink
 class Connection:
     """Joins the ranks of ``group``. Collective over that group, but sends nothing on it."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, timeout: timedelta, board: FailureBoard | None = None
+    ) -> None:
+        self._group = group
+        self._others: list[Connection] = []
         self.worker, self.workers = group.rank(), group.size()
         self.timeout = timeout.total_seconds()
         self._uses_nccl = "nccl" in str(dist.get_backend(group))
@@ -35,9 +39,18 @@ class Connection:
         shared = group.get_group_store()
         number = shared.add(f"hsgd/joined/{self.worker}", 1)
         self._store = dist.PrefixStore(f"hsgd/{number}", shared)
-        self._board = FailureBoard(self._store, self.worker, grace)
+        self._board = board or FailureBoard(self._store, self.worker, grace)
         self.control = self.data = self._join()
         self.shortcut: SharedMemoryLink | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._closed_because is not None
+
+    def another(self) -> Connection:
+        """A second connection over gloo, which closes with this one. Collective."""
+        self._others.append(Connection(self._group, timedelta(seconds=self.timeout), self._board))
+        return self._others[-1]
 
     def choose_data_path(self, device: torch.device, shared_memory: bool) -> None:
         """Send data over NCCL if the user's group does. Otherwise it passes through host memory."""
@@ -60,9 +73,9 @@ class Connection:
         self.control.wait(self.control.post([(peer, row) for peer, _ in inbox], inbox))
         return rows
 
-    def exchange_json(self, value: Any) -> list[Any]:
-        """Every worker's ``value``."""
-        everyone = range(self.workers)
+    def exchange_json(self, value: Any, members: Sequence[int] | None = None) -> list[Any]:
+        """Every member's ``value``; by default, every worker's."""
+        everyone = members or range(self.workers)
         encoded = json.dumps(value).encode()
         longest = int(self.exchange(everyone, torch.tensor([len(encoded)])).max())
         padded = torch.frombuffer(bytearray(encoded.ljust(longest)), dtype=torch.uint8)
@@ -90,6 +103,9 @@ class Connection:
             self.hang_up(Note(str(error), error.worker))
             raise
         except BaseException as error:
+            if self.closed:  # by another thread, under this one's feet
+                message = f"{what} failed: the connections were closed ({self._closed_because})"
+                raise SyncError(message, step=step, level=level) from None
             self.hang_up(Note(f"worker {self.worker} raised {error!r}", self.worker))
             raise
 
@@ -104,6 +120,8 @@ class Connection:
         self.data.close()
         if self.shortcut is not None:
             self.shortcut.close()
+        for other in self._others:
+            other.close(reason)
 
     def _join(self) -> Link:
         arrivals = [f"arrived/{worker}" for worker in range(self.workers)]

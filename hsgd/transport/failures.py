@@ -45,7 +45,7 @@ class FailureBoard:
         return notes[-1]
 
     def _follow(self, trail: list[Note], deadline: float) -> None:
-        self._store.set(f"failed/{self._worker}", json.dumps(asdict(trail[0])))
+        self._store.compare_set(f"failed/{self._worker}", "", json.dumps(asdict(trail[0])))
         seen: set[int | None] = {self._worker}
         while trail[-1].silent and trail[-1].worker not in seen and time.monotonic() < deadline:
             key = f"failed/{trail[-1].worker}"

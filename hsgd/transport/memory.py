@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Collection, Sequence
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from hsgd.errors import SyncError
 from hsgd.hierarchy import Group, Hierarchy
-from hsgd.transport.base import Header, Roll
+from hsgd.transport.header import Header, Roll
 from hsgd.transport.payload import Payload, sum_dtype
+
+T = TypeVar("T")
 
 
 class MemoryTransport:
@@ -43,7 +45,10 @@ class MemoryTransport:
             tuple(worker for worker in header.nonfinite if worker in members),
         )
 
-    def combine(self, groups: Sequence[Group], payload: Payload) -> None:
+    def combine(
+        self, groups: Sequence[Group], payload: Payload, left_out: Collection[int] = ()
+    ) -> None:
+        assert not left_out, "only real ranks heal"
         key = tuple(groups)
         for tensors, rule in (
             (payload.mean, _Block.mean),
@@ -53,6 +58,9 @@ class MemoryTransport:
             for tensor in tensors:
                 for block in self._blocks_for(key, tensor.device):
                     block.write(tensor, rule(block, block.read(tensor)))
+
+    def circle(self, group: Group) -> _MemoryCircle:
+        return _MemoryCircle(self, group)
 
     def gather(self, rows: Tensor) -> Tensor:
         return rows
@@ -72,6 +80,67 @@ class MemoryTransport:
             blocks = [_Block(members, self.weights, device) for members in by_size.values()]
             self._blocks[groups, device] = blocks
         return self._blocks[groups, device]
+
+
+class _MemoryCircle:
+    def __init__(self, transport: MemoryTransport, group: Group) -> None:
+        self.group, self.children = group, transport.hierarchy.children(group)
+        self._transport = transport
+        self._members = [worker for child in self.children for worker in child]
+
+    def start(self, job: Callable[[], T], background: bool) -> Callable[[], T]:
+        result = job()
+        return lambda: result
+
+    def meet(self, header: Header) -> Roll:
+        return self._transport.meet([self.group], header)
+
+    def common(self, names: Sequence[str]) -> list[str]:
+        return sorted(names)
+
+    def mean(self, payload: Payload, left_out: Collection[int]) -> None:
+        for tensors, rule in (
+            (payload.mean, _Block.mean),
+            (payload.mean_with_infinities, _Block.mean_with_infinities),
+        ):
+            for tensor in tensors:
+                block = self._block(self._members, left_out, tensor.device)
+                tensor.copy_(rule(block, block.read(tensor))[0])
+        for tensor in payload.first:
+            tensor.copy_(tensor[:1].clone())
+
+    def child_means(self, values: Tensor, left_out: Collection[int]) -> Tensor:
+        if len(self.children) == len(self._members):
+            return values
+        means, parts = [], values.split([len(child) for child in self.children])
+        for child, rows in zip(self.children, parts, strict=True):
+            block = self._block(child, left_out, values.device)
+            means.append(block.mean(block.read(rows))[0])
+        return torch.cat(means)
+
+    def shards(self, blocks: int, pooled: bool) -> _Whole:
+        return _Whole(blocks)
+
+    def _block(
+        self, workers: Sequence[int], left_out: Collection[int], device: torch.device
+    ) -> _Block:
+        rows = tuple(row for row, worker in enumerate(workers) if worker not in left_out)
+        return _Block([rows], [self._transport.weights[worker] for worker in workers], device)
+
+
+class _Whole:
+    """``Shards`` where all are in one place, and nothing has to move."""
+
+    def __init__(self, blocks: int) -> None:
+        self.kept = self.owned = slice(0, blocks)
+
+    def collect(self, rows: Tensor, senders: Sequence[int]) -> Tensor:
+        return rows
+
+    def spread(self, rows: Tensor) -> Tensor:
+        return rows
+
+    swap, share = collect, spread
 
 
 class _Block:

@@ -103,14 +103,16 @@ class Pipeline:
             if tag == len(hops) and hop.sources:
                 value = self._cast(value, bucket.dtype)
             ticket, inbox = inboxes.get(tag) or self._expect(bucket, hop, me, tag, upward)
-            receivers = (hop.parent,) * averaged if upward else hop.sources
+            receivers = (
+                (hop.parent,) * (averaged and me not in hop.silent) if upward else hop.sources
+            )
             if sends := [(peer, value) for peer in receivers if peer is not None and peer != me]:
                 ticket = self._link.post(sends, tag=tag)
             yield
             if ticket is not None:
                 self._link.wait(ticket)
             if upward and inbox:
-                value = self._merge(bucket, hop, inbox | {me: value})
+                value = self._merge(bucket, hop, inbox | {me: value}, me)
             elif upward and hop.parent is not None:
                 pool.give_back(value)
             elif inbox:
@@ -127,11 +129,12 @@ class Pipeline:
             dtypes = {}
         else:
             wide = sum_dtype(bucket.dtype)
-            dtypes = {s: bucket.dtype if s in hop.unmixed else wide for s in hop.sources if s != me}
+            senders = (s for s in hop.sources if s != me and s not in hop.silent)
+            dtypes = {s: bucket.dtype if s in hop.unmixed else wide for s in senders}
         inbox = {peer: self._pool.take(bucket.numel, dtype) for peer, dtype in dtypes.items()}
         return self._link.post(receives=list(inbox.items()), tag=tag) if inbox else None, inbox
 
-    def _merge(self, bucket: Bucket, hop: Hop, values: dict[int, Tensor]) -> Tensor:
+    def _merge(self, bucket: Bucket, hop: Hop, values: dict[int, Tensor], me: int) -> Tensor:
         pool, wide = self._pool, sum_dtype(bucket.dtype)
         for into, other, share in hop.merges:
             left, right = self._cast(values[into], wide), self._cast(values[other], wide)
@@ -144,7 +147,9 @@ class Pipeline:
                 # Unlike a sum, this returns equal values unchanged and does not outgrow them.
                 torch.lerp(left, right, share, out=values[into])
             pool.give_back(spare)
-        return values[hop.sources[0]]
+        if me in hop.silent:
+            pool.give_back(values[me])
+        return values[next(source for source in hop.sources if source not in hop.silent)]
 
     def _cast(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         if value.dtype == dtype:
@@ -157,7 +162,7 @@ class Pipeline:
         self._arrived.append((bucket, result))
         if bucket.ends_write:
             for finished, values in self._arrived:
-                if self._pool.lent(values):  # otherwise it is the first worker's own tensor
+                if self._pool.lent(values):  # otherwise it is this worker's own tensor
                     finished.write_from(values)
                     self._pool.give_back(values)
             self._arrived.clear()

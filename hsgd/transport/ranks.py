@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from hsgd.errors import SyncError
 from hsgd.hierarchy import Group, Hierarchy
-from hsgd.transport.base import Header, Operation, Roll, describe_meeting
 from hsgd.transport.connection import Connection
 from hsgd.transport.failures import Note
+from hsgd.transport.header import Header, Operation, Roll, describe_meeting
 from hsgd.transport.options import TransportOptions
 from hsgd.transport.payload import Payload
 from hsgd.transport.pipeline import Pipeline
+from hsgd.transport.rank_circle import RankCircle
 from hsgd.transport.routes import Routes, build_tree
 from hsgd.transport.tuning import AlgorithmChoice
 
@@ -34,6 +35,7 @@ class _WireHeader(NamedTuple):
     layout: int
     finished_after: int
     nonfinite: int
+    origin: int
     flat: int
     settled: int
 
@@ -59,26 +61,43 @@ class RankTransport:
         self.local_workers = range(connection.worker, connection.worker + 1)
         #: Bytes sent, by operation and by the level at which this worker meets the receiver.
         self.bytes_sent: Counter[tuple[Operation, int]] = Counter()
-        self._worker = connection.worker
+        self.worker = connection.worker
         self._pinned = options.algorithm != "auto"
         self._pipeline = Pipeline(connection.data, connection.shortcut, options.bucket_bytes)
         trees = [
-            build_tree(hierarchy, weights, hierarchy.group_of(self._worker, level))
+            build_tree(hierarchy, weights, hierarchy.group_of(self.worker, level))
             for level in range(len(hierarchy.levels))
         ]
         per_stream = connection.data.workers_per_stream
         self._routes = [
-            {flat: Routes(tree, self._worker, flat, per_stream) for flat in (False, True)}
+            {flat: Routes(tree, self.worker, flat, per_stream) for flat in (False, True)}
             for tree in trees
         ]
         self.choices = [AlgorithmChoice.start(tree, options.algorithm) for tree in trees]
         self._header, self._group = Header(Operation.CONSTRUCTION, 0), hierarchy.everyone
+        self._options = options
+        self._lanes: dict[int, RankTransport] = {}
+
+    def open_lanes(self) -> None:
+        """A round in the background gets connections of its own, for each level. Collective."""
+        for at, level in enumerate(self.hierarchy.levels):
+            if level.overlap_steps:
+                setting = self.connection.another(), self.hierarchy, self.weights, self._options
+                self._lanes[at] = RankTransport(*setting)
+
+    def circle(self, group: Group) -> RankCircle:
+        return RankCircle(self, self._lanes.get(group.level, self), group)
+
+    def all_bytes_sent(self) -> Counter[tuple[Operation, int]]:
+        return sum(
+            (lane.bytes_sent.copy() for lane in self._lanes.values()), self.bytes_sent.copy()
+        )
 
     def due(self, step: int) -> tuple[Group, ...]:
-        return self.hierarchy.due(step, self._worker)
+        return self.hierarchy.due(step, self.worker)
 
     def groups_at(self, level: int) -> tuple[Group, ...]:
-        return (self.hierarchy.group_of(self._worker, level),)
+        return (self.hierarchy.group_of(self.worker, level),)
 
     def meet(self, groups: Sequence[Group], header: Header) -> Roll:
         (group,) = groups
@@ -91,10 +110,11 @@ class RankTransport:
             header.layout,
             -1 if header.finished_after is None else header.finished_after,
             bool(header.nonfinite),
+            header.origin,
             choice.flat,
             choice.settled,
         )
-        with self._guarded():
+        with self.guarded():
             row = torch.tensor(mine, dtype=torch.int64, device="cpu")
             rows = self.connection.exchange(group.workers, row).tolist()
             heard = dict(zip(group.workers, map(_WireHeader._make, rows), strict=True))
@@ -105,34 +125,51 @@ class RankTransport:
         return Roll(
             {w: each.finished_after for w, each in heard.items() if each.finished_after >= 0},
             tuple(worker for worker, each in heard.items() if each.nonfinite),
+            all(each.origin == mine.origin for each in heard.values()),
         )
 
-    def combine(self, groups: Sequence[Group], payload: Payload) -> None:
+    def combine(
+        self, groups: Sequence[Group], payload: Payload, left_out: Collection[int] = ()
+    ) -> None:
         (group,) = groups
-        if len(group.workers) == 1:
-            return
         choice = self.choices[group.level]
-        whole_model = self._header.operation in _WHOLE_MODEL
+        timed = self._header.operation in _WHOLE_MODEL and not left_out
         started = time.perf_counter()
-        with self._guarded():
-            size = self._pipeline.run(
-                self._routes[group.level][whole_model and choice.flat], payload
-            )
-        if whole_model and self._worker == group.workers[0]:
+        size = self.reduce(group, payload, left_out, flat=timed and choice.flat)
+        if size and timed and self.worker == group.workers[0]:
             choice.record(size / (time.perf_counter() - started))
 
+    def reduce(
+        self, group: Group, payload: Payload, left_out: Collection[int], flat: bool = False
+    ) -> int:
+        """Combine ``payload`` and return its size in bytes."""
+        if len(group.workers) == 1:
+            return 0
+        routes = self._routes[group.level][flat]
+        if left_out:
+            weights = [0.0 if w in left_out else each for w, each in enumerate(self.weights)]
+            tree = build_tree(self.hierarchy, weights, group)
+            routes = Routes(tree, self.worker, False, self.connection.data.workers_per_stream)
+        with self.guarded():
+            return self._pipeline.run(routes, payload)
+
     def gather(self, rows: Tensor) -> Tensor:
-        with self._guarded():
+        with self.guarded():
             return self.connection.exchange(self.hierarchy.everyone.workers, rows[0].contiguous())
 
     def fail(self, error: SyncError) -> NoReturn:
-        if len(self._group.workers) < self.hierarchy.workers:
-            self.connection.hang_up(Note(str(error), error.worker))
+        if len(self.hierarchy.groups[error.level or 0]) > 1:
+            self.abandon(str(error), error.worker)
         raise error
+
+    def abandon(self, reason: str, blamed: int | None) -> None:
+        if not self.connection.closed:
+            self.connection.hang_up(Note(reason, blamed))
 
     def close(self) -> None:
         self.connection.close()
         self._pipeline.close()
+        self._lanes.clear()
 
     def settled_algorithms(self) -> dict[str, str]:
         return {str(level): each.name for level, each in enumerate(self.choices) if each.settled}
@@ -150,19 +187,19 @@ class RankTransport:
         else:
             return
         raise SyncError(
-            f"worker {self._worker} is at {mine}, but worker {worker} {problem}",
+            f"worker {self.worker} is at {mine}, but worker {worker} {problem}",
             step=mine.step,
             level=mine.level,
             worker=worker,
         )
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def guarded(self) -> Iterator[None]:
         header, level = self._header, self._group.level
         with self.connection.guard(describe_meeting(header, level), header.step, level):
             yield
         for link in (self.connection.control, self.connection.data):
             for peer, sent in link.bytes_sent.items():
-                crossed = self.hierarchy.meeting_level(self._worker, peer)
+                crossed = self.hierarchy.meeting_level(self.worker, peer)
                 self.bytes_sent[header.operation, crossed] += sent
             link.bytes_sent.clear()

@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from hsgd.hierarchy import Group, Hierarchy
 
@@ -33,6 +34,11 @@ class Node:
     def fan_in(self) -> int:
         return max([len(self.children), *(child.fan_in for child in self.children)])
 
+    @cached_property
+    def contributors(self) -> int:
+        """How many of its workers have any weight."""
+        return sum(c.contributors for c in self.children) if self.children else int(self.weight > 0)
+
     def representative(self, turn: int) -> int:
         if not self.children:
             return self.workers[0]
@@ -51,6 +57,8 @@ class Hop:
     unmixed: frozenset[int] = frozenset()
     #: (into, other, other's share of the two): the steps that leave the mean in ``sources[0]``.
     merges: tuple[tuple[int, int, float], ...] = ()
+    #: Those with no weight. They send nothing up, and the mean is left in the first other source.
+    silent: frozenset[int] = frozenset()
 
 
 def build_tree(hierarchy: Hierarchy, weights: Sequence[float], group: Group) -> Node:
@@ -109,11 +117,13 @@ class Routes:
             collector = node.representative(turn)
             turn //= len(node.children)
             sources = tuple(child.representative(turn) for child in node.children)
+            pairs = list(zip(sources, node.children, strict=True))
+            silent = frozenset(source for source, child in pairs if not child.contributors)
             if collector == self.worker:
-                unmixed = frozenset(c.workers[0] for c in node.children if len(c.workers) == 1)
-                hops.append(Hop(None, sources, unmixed, tuple(_merges(node, sources))))
+                unmixed = frozenset(source for source, child in pairs if child.contributors == 1)
+                hops.append(Hop(None, sources, unmixed, tuple(_merges(node, sources)), silent))
             else:
-                hops.append(Hop(parent=collector if self.worker in sources else None))
+                hops.append(Hop(collector if self.worker in sources else None, silent=silent))
             node = next(child for child in node.children if self.worker in child.workers)
         return tuple(reversed(hops))
 
@@ -126,11 +136,9 @@ class Routes:
 
 
 def _merges(node: Node, holders: Sequence[int]) -> list[tuple[int, int, float]]:
-    merges, weight = [], node.children[0].weight
-    for child, holder in zip(node.children[1:], holders[1:], strict=True):
-        weight += child.weight
-        merges.append((holders[0], holder, child.weight / weight))
-    return merges
+    heard = [(h, c.weight) for h, c in zip(holders, node.children, strict=True) if c.contributors]
+    totals = list(accumulate(weight for _, weight in heard))
+    return [(heard[0][0], h, weight / totals[at]) for at, (h, weight) in enumerate(heard) if at]
 
 
 def _all_merges(node: Node) -> list[tuple[int, int, float]]:

@@ -1,0 +1,119 @@
+"""Drift correction's part in every step: control variates that suit any inner optimizer.
+
+MTGC (Fang et al., NeurIPS 2024) reads a child's mean gradient off its change of weights, which
+holds for plain SGD only. Here each worker adds up lr × corrected gradient itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from hsgd.averaging.blocks import Rows, Span
+from hsgd.averaging.learners import Learner, needs_closure
+from hsgd.averaging.replica import placed_like
+from hsgd.transport.payload import sum_dtype
+
+
+class Drift:
+    """Steps need only the sum of the levels' terms, so that is what is kept."""
+
+    def __init__(self, levels: Sequence[int], optimizer: optim.Optimizer, workers: int) -> None:
+        _check(optimizer)
+        self._terms: list[Tensor] = []
+        self._sums: dict[int, list[Tensor]] = {level: [] for level in levels}
+        # Both are (local workers, parameters), on the CPU, so that a step need not ask the device.
+        no_parameters = torch.zeros(workers, 0, dtype=torch.float64, device="cpu")
+        self._rates = dict.fromkeys(levels, no_parameters)
+        self._nonzero = no_parameters.bool()
+
+    def grow(self, model: Sequence[Tensor]) -> None:
+        added = model[len(self._terms) :]
+        for tensors in (self._terms, *self._sums.values()):
+            tensors += [each.new_zeros(each.shape, dtype=sum_dtype(each.dtype)) for each in added]
+        padding = 0, len(added)
+        self._nonzero = torch.nn.functional.pad(self._nonzero, padding)
+        self._rates = {k: torch.nn.functional.pad(v, padding) for k, v in self._rates.items()}
+
+    @contextlib.contextmanager
+    def corrected(self, learner: Learner) -> Iterator[None]:
+        """The learner sees corrected gradients inside ``with``, and the user never does."""
+        parameters, rows = learner.parameters(), learner.rows
+        own = [parameter.grad for parameter in parameters]
+        nonzero = self._nonzero[rows].any(0).tolist()
+        rates = [float(group["lr"]) for group in parameters.values()]
+        try:
+            with torch.no_grad():
+                for index, parameter in enumerate(parameters):
+                    # A worker with no gradient must still follow the others, once they have one.
+                    if parameter.grad is not None or (nonzero[index] and parameter.requires_grad):
+                        self._correct(learner, index, parameter, rates[index])
+            for each in self._rates.values():
+                each[rows] += each.new_tensor(rates)
+            yield
+        finally:
+            for parameter, gradient in zip(parameters, own, strict=True):
+                parameter.grad = gradient
+
+    def take_means(self, level: int, span: Span, rows: Rows, device: torch.device) -> Tensor:
+        """Each worker's mean corrected gradient since the level's last round, which ends here."""
+        sums, rates = self._sums[level], rows.copy(self._rates[level])
+        for index in span.tensors:
+            each = rates[:, index].view(-1, *[1] * (sums[index].dim() - 1))
+            for view, rate in rows.pairs(sums[index], each):
+                view /= rate.to(view)
+        means = span.read(sums, rows, device).nan_to_num_(0.0, 0.0, 0.0)  # as after lr 0
+        self._clear(level, span.tensors, rows)
+        return means
+
+    def add(self, span: Span, rows: Rows, gains: Tensor) -> None:
+        span.write(self._terms, rows, gains, Tensor.add_)
+        for index in span.tensors:
+            terms = rows.views(self._terms[index])
+            for flags, term in zip(rows.views(self._nonzero[:, index]), terms, strict=True):
+                flags.copy_(term.reshape(len(term), term.shape[1:].numel()).any(1))
+
+    def restart_sums(self, rows: Rows) -> None:
+        for level in self._sums:
+            self._clear(level, range(len(self._terms)), rows)
+
+    def forget(self, tensors: range, rows: Rows) -> None:
+        for stacked in (*self._terms[_at(tensors)], self._nonzero[:, _at(tensors)]):
+            torch._foreach_zero_(rows.views(stacked))
+
+    def state_dict(self) -> dict[str, Any]:
+        sums, rates = list(self._sums.values()), list(self._rates.values())
+        return {"terms": self._terms, "nonzero": self._nonzero, "sums": sums, "rates": rates}
+
+    def _correct(self, learner: Learner, index: int, parameter: Tensor, rate: float) -> None:
+        corrected, term = torch.empty_like(parameter), self._terms[index][learner.rows]
+        values = learner.view(corrected)
+        if parameter.grad is None:
+            values.copy_(term)
+        else:
+            torch.add(learner.view(placed_like(parameter, parameter.grad)), term, out=values)
+        for sums in self._sums.values():
+            sums[index][learner.rows].add_(values, alpha=rate)
+        parameter.grad = corrected
+
+    def _clear(self, level: int, tensors: range, rows: Rows) -> None:
+        for stacked in (*self._sums[level][_at(tensors)], self._rates[level][:, _at(tensors)]):
+            torch._foreach_zero_(rows.views(stacked))
+
+
+def _at(tensors: range) -> slice:
+    return slice(tensors.start, tensors.stop)
+
+
+def _check(optimizer: optim.Optimizer) -> None:
+    refusal = f"correct_drift cannot work with {type(optimizer).__name__}"
+    if needs_closure(optimizer):
+        raise ValueError(f"{refusal}: it evaluates the loss, which the correction does not change")
+    if isinstance(optimizer, optim.SparseAdam):
+        raise ValueError(f"{refusal}: corrected gradients are dense")
+    if any(group.get("lr") is None for group in optimizer.param_groups):
+        raise ValueError(f'{refusal}: gradients are weighted by "lr", and a group has none')

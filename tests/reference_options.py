@@ -1,0 +1,152 @@
+"""Every level option, deliberately naive, in NumPy. It shares no code with the library.
+
+Each tensor is simulated alone, and each group keeps whole copies of its state. The inner optimizer
+is SGD with momentum, and the outer one SGD with Nesterov momentum.
+"""
+
+import math
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.reference import mean_of
+
+
+def to_bfloat16(values):
+    bits = np.asarray(values, np.float32).view(np.uint32).astype(np.uint64)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
+    return np.where(np.isnan(values), np.nan, rounded.astype(np.uint32).view(np.float32)).astype(
+        float
+    )
+
+
+def quantise(values, codec):
+    if codec in (None, "bf16"):
+        return to_bfloat16(values) if codec else values
+    top, parts = {"int8": 127, "int4": 7}[codec], []
+    for start in range(0, len(values), 64):
+        block = values[start : start + 64]
+        scale = to_bfloat16([max(np.abs(block).max() / top, 2.0**-126)])
+        # Values that an inner level has quantised can lie midway, where the last bit decides.
+        tied = np.abs(block % scale / scale - 0.5) < 1e-9
+        parts.append(np.where(tied, np.nan, np.clip(np.round(block / scale), -top, top) * scale))
+    return np.concatenate(parts)
+
+
+class Run:
+    """``turns[level]`` is the fragment that holds this tensor."""
+
+    def __init__(self, start, tree, options, weights, turns, seed=0):
+        self.tree, self.options, self.weights, self.turns = tree, options, weights, turns
+        self.seed, self.everyone = seed, range(len(weights))
+        self.x = [start] * len(weights)
+        self.velocity = [0 * start] * len(weights)
+        self.terms = [[0 * start] * len(weights) for _ in tree]
+        self.groups, self.flights = {}, []
+        for level, groups in enumerate(tree):
+            for index, (members, period) in enumerate(groups):
+                inner = [m for m, _ in tree[level - 1]] if level else [[j] for j in members]
+                self.groups[level, index] = SimpleNamespace(
+                    level=level, index=index, members=members, period=period, last=start,
+                    children=sorted((m for m in inner if m[0] in members), key=min),
+                    momentum=0, errors=defaultdict(float), sums=defaultdict(list),
+                )  # fmt: skip
+
+    def step(self, step, gradient, lr, beta, warmup=0, counts=None):
+        for j in (j for j in self.everyone if not counts or step <= counts[j]):
+            corrected = gradient(j, step, self.x[j]) + sum(terms[j] for terms in self.terms)
+            self.velocity[j] = beta * self.velocity[j] + corrected
+            self.x[j] = self.x[j] - lr * self.velocity[j]
+            for group in (each for each in self.groups.values() if j in each.members):
+                group.sums[j].append((lr, corrected))
+        self.land(step)
+        if step <= warmup:
+            return self.synchronize()
+        due = [g for g in self.groups.values() if step % self.interval(g) == 0]
+        for group in due:
+            under = any(g.level > group.level and group.members[0] in g.members for g in due)
+            turn = (step // self.interval(group) - 1) % self.option(group, "fragments", 1)
+            if under or turn == self.turns[group.level]:
+                delay = 0 if under else self.option(group, "overlap_steps", 0)
+                self.flights.append((step + delay, group, *self.round(group, step)))
+                self.land(step)
+
+    def synchronize(self):
+        self.land(math.inf)
+        mean = mean_of(self.x, self.weights, self.everyone)
+        self.x = [mean for _ in self.everyone]
+        for group in self.groups.values():
+            group.last = mean
+            group.sums.clear()
+
+    def round(self, group, step):
+        children, codec = group.children, self.option(group, "compress")
+        weights = [sum(self.weights[j] for j in child) for child in children]
+        count = math.ceil(self.option(group, "participation", 1) * len(children))
+        random = np.random.default_rng([self.seed, group.level, group.index, step])
+        drawn = random.choice(len(children), count, replace=False)
+
+        sent = {}
+        for c in drawn:
+            change = self.x[children[c][0]] - group.last + group.errors[c]
+            sent[c] = quantise(change, codec)
+            group.errors[c] = change - sent[c]
+        change = self.requantise(group, "change", mean_of(sent, weights, drawn))
+
+        gains, active = {}, [c for c in drawn if any(group.sums[j] for j in children[c])]
+        if self.option(group, "correct_drift") and len(active) > 1:
+            own = {c: quantise(self.mean_gradient(group, children[c]), codec) for c in active}
+            share = sum(weights[c] for c in active) / sum(weights)
+            mean = self.requantise(group, "drift", share * mean_of(own, weights, active)) / share
+            gains = {j: mean - own[c] for c in active for j in children[c]}
+
+        if self.option(group, "outer") and any(group.sums.values()):
+            lr, beta = self.option(group, "outer")
+            group.momentum = beta * group.momentum - change
+            change = -lr * (beta * group.momentum - change)
+        group.last = group.last + change
+        group.sums.clear()
+
+        every, velocities = self.option(group, "average_state_every"), {}
+        if every and math.ceil(step / group.period) % every == 0:
+            mean = mean_of(self.velocity, self.weights, [j for c in drawn for j in children[c]])
+            velocities = {j: (self.velocity[j], mean) for j in group.members}
+        return {j: group.last - self.x[j] for j in group.members}, gains, velocities
+
+    def land(self, step):
+        for flight in sorted((f for f in self.flights if f[0] <= step), key=lambda f: f[1].level):
+            self.flights = [each for each in self.flights if each is not flight]
+            _, group, moves, gains, velocities = flight
+            for j in group.members:
+                self.x[j] = self.x[j] + moves[j]
+                self.terms[group.level][j] = self.terms[group.level][j] + gains.get(j, 0)
+            for j, (before, mean) in velocities.items():
+                moved = self.velocity[j] + (mean - before)
+                positive = min(self.velocity[j].min(), mean.min()) >= 0
+                self.velocity[j] = np.where(positive & (moved <= 0), mean, moved)
+            for inner in self.groups.values():
+                if inner.level < group.level and inner.members[0] in group.members:
+                    inner.last = inner.last + moves[inner.members[0]]
+
+    def requantise(self, group, name, mean):
+        if len(group.children) <= 2:
+            return mean
+        wanted = mean + group.errors[name]
+        sent = quantise(wanted, self.option(group, "compress"))
+        group.errors[name] = wanted - sent
+        return sent
+
+    def mean_gradient(self, group, child):
+        stepped = [j for j in child if group.sums[j]]
+        means = {
+            j: sum(lr * g for lr, g in group.sums[j]) / sum(lr for lr, _ in group.sums[j])
+            for j in stepped
+        }
+        return mean_of(means, self.weights, stepped)
+
+    def interval(self, group):
+        return group.period // self.option(group, "fragments", 1)
+
+    def option(self, group, name, default=None):
+        return self.options[group.level].get(name, default)

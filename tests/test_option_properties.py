@@ -1,0 +1,167 @@
+"""Random combinations of options and levels, on ranks and in the simulator, against NumPy."""
+
+import copy
+import functools
+import io
+import time
+
+import numpy as np
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from hsgd import Simulator, TransportOptions
+from tests import reference_options
+from tests.helpers import every_option, flat, wrap
+from tests.strategies import levels_with, trees_with_options
+
+SIZES, STEPS, BETA = (150, 135), 26, 0.5
+make_inner = functools.partial(torch.optim.SGD, lr=1.0, momentum=BETA)
+
+
+def rate(step):
+    return 0.1 + 0.05 * (step % 3)
+
+
+@functools.cache
+def target(worker, step):
+    return worker + np.random.default_rng([worker, step]).normal(size=sum(SIZES))
+
+
+class Point(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Parameter(torch.ones(15, 10, dtype=torch.float64).T)
+        self.b = nn.Parameter(torch.ones(135, dtype=torch.float64))
+
+    def forward(self, goal):
+        return (torch.cat([self.a.flatten(), self.b]) - goal).square().sum() / 2
+
+
+def expected(tree, weights, options, warmup=0, counts=None):
+    """Every worker's model after every step, and then after finish()."""
+    parts = []
+    for tensor, part in enumerate((slice(SIZES[0]), slice(SIZES[0], None))):
+        turns = [tensor % each.get("fragments", 1) for each in options]
+        run = reference_options.Run(np.ones(SIZES[tensor]), tree, options, weights, turns)
+
+        def gradient(j, step, x, part=part):
+            return x - target(j, step)[part]
+
+        history, interval = [], tree[-1][0][1] // options[-1].get("fragments", 1)
+        end = STEPS if counts is None else (max(counts) // interval + 1) * interval
+        for step in range(1, end + 1):
+            run.step(step, gradient, rate(step), BETA, warmup, counts)
+            history.append(np.stack(run.x))
+        run.synchronize()
+        parts.append(np.stack([*history, np.stack(run.x)]))
+    return np.concatenate(parts, axis=-1)
+
+
+def assert_follows(got, wanted):
+    """The reference gives NaN for what follows from a tie in rounding."""
+    decided = ~np.isnan(wanted)
+    np.testing.assert_allclose(got[decided], wanted[decided], atol=1e-9)
+    assume(decided.mean() > 0.8)
+
+
+def take_step(model, optimizer, worker, step):
+    optimizer.param_groups[0]["lr"] = rate(step)
+    optimizer.zero_grad()
+    model(torch.from_numpy(target(worker, step))).backward()
+    optimizer.step()
+    return flat(model.parameters()).numpy()
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def on_ranks(group, levels, weights, warmup=0, restart_at=None, counts=None, delays=None):
+    worker, history = group.rank(), []
+
+    def build():
+        model, transport = Point(), TransportOptions(shared_memory=False)
+        options = {"weight": weights[worker], "warmup_steps": warmup, "transport": transport}
+        return model, wrap(group, make_inner(model.parameters()), levels, model=model, **options)
+
+    model, optimizer = build()
+    for step in range(1, (counts[worker] if counts else STEPS) + 1):
+        time.sleep(delays[worker][step] if delays else 0)
+        history.append(take_step(model, optimizer, worker, step))
+        if step == restart_at:
+            saved = through_a_file([model.state_dict(), optimizer.state_dict()])
+            model, optimizer = build()
+            for each in (0, 1) if step % 2 else (1, 0):
+                (model, optimizer)[each].load_state_dict(saved[each])
+    optimizer.finish() if counts else optimizer.synchronize()
+    return np.stack([*history, flat(model.parameters()).numpy()]), optimizer.steps
+
+
+@settings(max_examples=40)
+@given(trees_with_options(), st.sampled_from([0, 0, 3]), st.integers(1, STEPS))
+def test_ranks_follow_numpy_through_a_restart(ranks, case, warmup, restart_at):
+    tree, weights, options = case
+    results = ranks(len(weights), on_ranks, levels_with(tree, options), weights, warmup, restart_at)
+    got = np.stack([history for history, _ in results], axis=1)
+    assert_follows(got, expected(tree, weights, options, warmup))
+    if not options[-1].get("overlap_steps") and options[-1].get("fragments", 1) == 1:
+        blocking = got[tree[-1][0][1] - 1 : STEPS : tree[-1][0][1]]
+        assert (blocking == blocking[:, :1]).all()
+
+
+@settings(max_examples=15)
+@given(trees_with_options(max_workers=4), st.data())
+def test_finish_follows_the_schedule_with_empty_steps(ranks, case, data):
+    tree, weights, options = case
+    # What a finished group has left of its compression errors is not defined to the last digit.
+    options = [each | {"compress": None} for each in options]
+    counts = [data.draw(st.integers(1, STEPS)) for _ in weights]
+    results = ranks(len(weights), on_ranks, levels_with(tree, options), weights, 0, None, counts)
+    wanted = expected(tree, weights, options, counts=counts)
+    for worker, (history, steps) in enumerate(results):
+        assert steps == max(counts)
+        np.testing.assert_allclose(history[:-1], wanted[: counts[worker], worker], atol=1e-9)
+        np.testing.assert_allclose(history[-1], wanted[-1, worker], atol=1e-9)
+
+
+class OwnSGD(torch.optim.SGD):
+    """Unknown to the simulator, which so gives each worker an optimizer of its own."""
+
+
+@settings(max_examples=30)
+@given(trees_with_options(), st.sampled_from([0, 0, 3]), st.integers(1, STEPS), st.booleans())
+def test_the_simulator_follows_numpy_through_a_restart(case, warmup, restart_at, stacked):
+    tree, weights, options = case
+    make = make_inner if stacked else functools.partial(OwnSGD, **make_inner.keywords)
+    levels, workers = levels_with(tree, options), range(len(weights))
+
+    def build():
+        setting = levels, len(weights), weights
+        return Simulator(Point(), lambda loss, _: loss, make, *setting, warmup_steps=warmup)
+
+    def models():
+        return torch.cat([each.flatten(1) for each in sim.state_dict()["tensors"].values()], 1)
+
+    sim, history = build(), []
+    for step in range(1, STEPS + 1):
+        sim.optimizer.param_groups[0]["lr"] = rate(step)
+        sim.step(torch.from_numpy(np.stack([target(j, step) for j in workers])))
+        history.append(models())
+        if step == restart_at:
+            saved, sim = through_a_file(sim.state_dict()), build()
+            sim.load_state_dict(copy.deepcopy(saved))
+    sim.synchronize()
+    got = np.stack([*history, models()])
+    assert_follows(got, expected(tree, weights, options, warmup))
+
+
+def test_results_do_not_depend_on_timing(ranks):
+    delays = np.random.default_rng(0).choice([0, 0, 0, 0.05], (4, STEPS + 1)).tolist()
+    prompt, delayed = (
+        ranks(4, on_ranks, every_option(), [1, 2, 3, 4], 0, None, None, each)
+        for each in (None, delays)
+    )
+    np.testing.assert_equal(delayed, prompt)
