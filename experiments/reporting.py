@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,3 +57,15 @@ def save_json(path: Path, results: Any) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(results))
     partial.replace(path)
+
+
+def path_for(folder: Path, key: object) -> Path:
+    return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}.json"
+
+
+def kept(folder: Path, key: object, compute: Callable[[], Any]) -> Any:
+    """``compute()``, or what it returned for this key before an interruption."""
+    path = path_for(folder, key)
+    if not path.exists():
+        save_json(path, compute())
+    return json.loads(path.read_text())

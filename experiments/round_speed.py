@@ -29,7 +29,7 @@ from hsgd.launch import LocalWorkers
 MEGABITS = 200
 WARM_UP_ROUNDS = 4
 #: In each worker: for each contender, a function that holds one round.
-_contenders: dict[str, Callable[[], object]] = {}
+contenders: dict[str, Callable[[], object]] = {}
 
 
 class NoUpdate(torch.optim.Optimizer):
@@ -63,7 +63,7 @@ def set_up(count: int, elements: int, groups: list[list[int]], global_round: boo
         sizes = {1: workers} if global_round else {1: size, far_period: workers}
         theirs = HierarchicalModelAverager(sizes)
     theirs.step = 1
-    _contenders.update(
+    contenders.update(
         hsgd=ours.step,
         tcp=over_tcp.step,
         pytorch=lambda: theirs.average_parameters(iter(parameters)),
@@ -72,13 +72,13 @@ def set_up(count: int, elements: int, groups: list[list[int]], global_round: boo
 
 
 def call(name: str) -> object:
-    return _contenders[name]()
+    return contenders[name]()
 
 
 def timed_round(name: str) -> tuple[float, float]:
     dist.barrier()
     started = time.monotonic()  # one clock for all processes of a machine
-    _contenders[name]()
+    contenders[name]()
     return started, time.monotonic()
 
 

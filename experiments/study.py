@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import multiprocessing
 import signal
@@ -21,7 +20,7 @@ from numpy.typing import NDArray
 from scipy import stats
 from tqdm import tqdm
 
-from experiments.reporting import parser_for, save_json
+from experiments.reporting import kept, parser_for, path_for, save_json
 from experiments.workload import Curves, Run, load, simulate
 from hsgd.data.errors import DataError
 from hsgd.data.labelled import DEBIAN_FASHION_MNIST
@@ -95,10 +94,7 @@ class Study:
         return {name: _stacked([self._read(run) for run in each]) for name, each in seeded.items()}
 
     def kept(self, key: object, compute: Callable[[], Any]) -> Any:
-        """``compute()``, or what it returned for this key before an interruption."""
-        if not self._path(key).exists():
-            save_json(self._path(key), compute())
-        return self._read(key)
+        return kept(self.out / "runs", key, compute)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -110,7 +106,7 @@ class Study:
         return json.loads(self._path(key).read_text())
 
     def _path(self, key: object) -> Path:
-        return self.out / "runs" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}.json"
+        return path_for(self.out / "runs", key)
 
     def _workers(self) -> ProcessPoolExecutor:
         if self._pool is None:

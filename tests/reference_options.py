@@ -27,7 +27,7 @@ def quantise(values, codec):
     top, parts = {"int8": 127, "int4": 7}[codec], []
     for start in range(0, len(values), 64):
         block = values[start : start + 64]
-        scale = to_bfloat16([max(np.abs(block).max() / top, 2.0**-126)])
+        scale = to_bfloat16([max(np.abs(block).max() / top, 2.0**-110)])
         # Values that an inner level has quantised can lie midway, where the last bit decides.
         tied = np.abs(block % scale / scale - 0.5) < 1e-9
         parts.append(np.where(tied, np.nan, np.clip(np.round(block / scale), -top, top) * scale))

@@ -62,9 +62,17 @@ class Span:
         ends = [stop for _, stop in pairwise([*self.starts, self.blocks])]
         self._padded = [e - 1 for e, s in zip(ends, self.shapes, strict=True) if s.numel() % BLOCK]
 
-    def read(self, model: Sequence[Tensor], rows: Rows, device: torch.device) -> Tensor:
-        """A copy, as (rows, blocks, BLOCK), padded with zeros."""
-        flat = torch.empty(len(rows.rows), self.blocks, BLOCK, dtype=self.dtype, device=device)
+    def read(
+        self, model: Sequence[Tensor], rows: Rows, device: torch.device, spare: Tensor | None = None
+    ) -> Tensor:
+        """A copy, as (rows, blocks, BLOCK), padded with zeros. In ``spare``, if that fits."""
+        shape = len(rows.rows), self.blocks, BLOCK
+        fits = spare is not None and spare.shape == shape and spare.dtype == self.dtype
+        flat = (
+            spare
+            if spare is not None and fits
+            else torch.empty(shape, dtype=self.dtype, device=device)
+        )
         flat[:, self._padded] = 0
         for index, values in zip(self.tensors, self._views(flat), strict=True):
             for view, slot in rows.pairs(model[index], values):

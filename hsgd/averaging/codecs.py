@@ -10,6 +10,9 @@ from torch import Tensor
 from hsgd.averaging.blocks import BLOCK
 
 _BFLOAT16 = torch.finfo(torch.bfloat16)
+#: The error of a parameter that stands still shrinks until it is below this, and never to a
+#: subnormal number, on which processors are slow.
+_SMALLEST_SCALE = 2.0**-110
 
 
 class Codec(Protocol):
@@ -19,7 +22,8 @@ class Codec(Protocol):
     def encode(self, values: Tensor, wire: Tensor) -> None:
         """Write (..., BLOCK) values to (..., width) bytes, and leave the error in ``values``."""
 
-    def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor: ...
+    def decode(self, wire: Tensor, factors: Tensor) -> Tensor:
+        """The values times ``factors``, in their dtype."""
 
 
 class BFloat16:
@@ -29,8 +33,8 @@ class BFloat16:
         # The largest float32 values would round to infinity.
         values -= wire.view(torch.bfloat16).copy_(values.clamp(_BFLOAT16.min, _BFLOAT16.max))
 
-    def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor:
-        return wire.view(torch.bfloat16).to(dtype)
+    def decode(self, wire: Tensor, factors: Tensor) -> Tensor:
+        return wire.view(torch.bfloat16).to(factors.dtype).mul_(factors)
 
 
 class Integers:
@@ -46,7 +50,7 @@ class Integers:
         digits, scale = self._fields(wire)
         work = values.abs()
         largest = work.amax(-1, keepdim=True)
-        scale.copy_(largest.div_(self._top).clamp_(_BFLOAT16.tiny, self._largest_scale))
+        scale.copy_(largest.div_(self._top).clamp_(_SMALLEST_SCALE, self._largest_scale))
         step = largest.copy_(scale)
         torch.div(values, step, out=work).round_().clamp_(-self._top, self._top)
         values.addcmul_(work, step, value=-1)
@@ -55,16 +59,16 @@ class Integers:
             work = torch.add(low, high, alpha=16)
         digits.copy_(work)
 
-    def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor:
+    def decode(self, wire: Tensor, factors: Tensor) -> Tensor:
         digits, scale = self._fields(wire)
-        values = wire.new_empty((*wire.shape[:-1], BLOCK), dtype=dtype)
+        values = wire.new_empty((*wire.shape[:-1], BLOCK), dtype=factors.dtype)
         if self._packed:
             low, high = values.chunk(2, dim=-1)
             torch.mul(low.copy_(digits), 1 / 16, out=high).round_()  # |low| < 8 rounds away
             low.sub_(high, alpha=16)
         else:
             values.copy_(digits)
-        return values.mul_(scale.to(dtype))
+        return values.mul_(scale * factors)
 
     def _fields(self, wire: Tensor) -> tuple[Tensor, Tensor]:
         return wire[..., :-2].view(torch.int8), wire[..., -2:].view(torch.bfloat16)

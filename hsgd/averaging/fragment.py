@@ -68,11 +68,10 @@ class Fragment:
         wire = self._changes.encode(senders.select(models[:, self._shards.kept]), carried, last)
         if carried is not errors:
             errors[senders.local] = carried
-        change = self._changes(wire, senders)
         if self.outer is not None and take_outer_step:
-            self.outer.step(change.neg_())
+            self.outer.step(self._changes(wire, senders).neg_())
         else:
-            last += change
+            self._changes(wire, senders, onto=last)
         return self._shards.share(last)
 
     def fresh_result(self, models: Tensor, senders: Senders) -> Tensor:
@@ -95,7 +94,7 @@ class Fragment:
             mean = shards.spread(exact_mean(shards, kept, senders, kept.dtype))
         else:
             wire = compressed.encode(own := senders.select(kept), torch.zeros_like(own))
-            own = compressed.codec.decode(wire, kept.dtype)
+            own = compressed.codec.decode(wire, kept.new_ones(1))
             weighted = senders._replace(shares=[total_share * each for each in senders.shares])
             mean = compressed(wire, weighted).div_(total_share)
         gains = torch.zeros_like(kept)

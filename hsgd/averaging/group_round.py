@@ -54,6 +54,7 @@ class GroupRounds:
         self._children = {child: own for child, own in rows.items() if own}
         self.members = Rows([row for own in self._children.values() for row in own])
         self._speakers = Rows([own[0] for own in self._children.values()])
+        self._spare: Tensor | None = None
         self._child_of = [at for at, own in enumerate(self._children.values()) for _ in own]
 
     def add_fragment(self, span: Span, turn: int) -> None:
@@ -70,7 +71,12 @@ class GroupRounds:
         due = [at for at, each in enumerate(self.fragments) if each.turn == turn or not outermost]
         outcome = Outcome(step, outermost and self.level.overlap_steps > 0, due)
         spans, device = [self.fragments[at].span for at in due], local.storage.device
-        models = [span.read(local.parameters, self._speakers, device) for span in spans]
+        models = [
+            span.read(local.parameters, self._speakers, device, None if at else self._spare)
+            for at, span in enumerate(spans)
+        ]
+        # An overlapping round holds its copy most of the time anyway, and fresh pages are slow.
+        self._spare = models[0] if outcome.overlapped and models else None
         gradients = []
         if self.level.correct_drift and local.drift is not None:
             gradients = [

@@ -60,18 +60,21 @@ class CompressedMean:
             self.codec.encode(errors[:, part].add_(change), wire[:, part])
         return wire
 
-    def __call__(self, wire: Tensor, senders: Senders) -> Tensor:
-        """From (local senders, kept, bytes) to (1, kept, BLOCK)."""
+    def __call__(self, wire: Tensor, senders: Senders, onto: Tensor | None = None) -> Tensor:
+        """From (local senders, kept, bytes) to (1, kept, BLOCK), added ``onto`` if given."""
         if self.error is None:
-            return self._sum(self._shards.swap(wire, senders.children), senders.shares)
-        mean = self._sum(self._shards.collect(wire, senders.children), senders.shares)
-        return self._sum(self._shards.spread(self.encode(mean, self.error)), [1.0])
+            return self._sum(self._shards.swap(wire, senders.children), senders.shares, onto)
+        mean = self._sum(self._shards.collect(wire, senders.children), senders.shares, None)
+        return self._sum(self._shards.spread(self.encode(mean, self.error)), [1.0], onto)
 
-    def _sum(self, wire: Tensor, shares: Sequence[float]) -> Tensor:
-        total = wire.new_empty((1, wire.shape[1], BLOCK), dtype=self._dtype)
+    def _sum(self, wire: Tensor, shares: Sequence[float], onto: Tensor | None) -> Tensor:
+        shape = 1, wire.shape[1], BLOCK
+        total = wire.new_empty(shape, dtype=self._dtype) if onto is None else onto
         factors = total.new_tensor(shares).view(-1, 1, 1)
         for part in chunks(wire):
             # Plain products and sums round alike on any machine, so the children stay identical.
-            terms = self.codec.decode(wire[:, part], self._dtype).mul_(factors)
-            torch.sum(terms, 0, keepdim=True, out=total[:, part])
+            terms = self.codec.decode(wire[:, part], factors)
+            if len(terms) > 1:
+                terms = terms[0].add_(terms[1]) if len(terms) == 2 else terms.sum(0)
+            (Tensor.copy_ if onto is None else Tensor.add_)(total[:, part], terms)
         return total

@@ -37,7 +37,8 @@ class ChannelAggregator(nn.Module):
         exact: compute the baseline's function on any number of ranks, by sharing one attention
             and merging its parts by log-sum-exp.
         form: how it is computed. ``"plain"`` makes every channel's tokens, as the paper does;
-            ``"auto"`` takes the cheaper of ``"folded"`` and ``"chunked"``, which do not.
+            ``"auto"`` takes the cheaper of ``"folded"`` and ``"chunked"``, which do not,
+            unless the tokens are very few.
 
     >>> aggregator = ChannelAggregator(channels=200, patch_size=4, dim=64, heads=4, partitions=2)
     >>> aggregator(torch.randn(2, 200, 8, 8)).shape

@@ -29,10 +29,10 @@ _ELEMENT_COST = 12
 
 
 def attend(images: Tensor, tokenizer: Tensor, weights: Weights, form: Form) -> Partial:
-    if form == "plain":
-        return attend_plainly(tokenize(images, tokenizer), weights)
     if form == "auto":
         form = cheaper_form(images, tokenizer, len(weights.query))
+    if form == "plain":
+        return attend_plainly(tokenize(images, tokenizer), weights)
     if form == "folded":
         return attend_folded(images, tokenizer, weights.probe(), weights.value)
     return _attend_in_chunks(images, tokenizer, weights.probe(), weights.value)
@@ -42,6 +42,8 @@ def cheaper_form(images: Tensor, tokenizer: Tensor, heads: int) -> Form:
     """Folding pays dim² for each tokenizer row whatever the batch, and scales a patch per head."""
     channels, rows, dim = tokenizer.shape
     positions = images[:, 0].numel() // (rows - 1)
+    if channels * positions * dim**2 <= 2 * _FEW_ELEMENTS:
+        return "plain"  # so little arithmetic that the number of operations decides
     folded = rows * (4 * dim**2 + positions * (3 * dim + 4 * _ELEMENT_COST * heads))
     passes = 3 if _needs_chunks(images, tokenizer) else 2
     chunked = positions * dim * (passes * rows + 8 * heads + 6 * _ELEMENT_COST)

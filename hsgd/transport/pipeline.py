@@ -46,7 +46,7 @@ class Pipeline:
         self._bucket_bytes = bucket_bytes
         self._pool = BufferPool(link.device)
         self._arrived: list[tuple[Bucket, Tensor]] = []
-        self._cuts: WeakKeyDictionary[Payload, dict[tuple[int, int], _Cut]] = WeakKeyDictionary()
+        self._cuts: WeakKeyDictionary[Payload, dict[tuple[int, ...], _Cut]] = WeakKeyDictionary()
 
     def run(self, routes: Routes, payload: Payload) -> int:
         """Combine ``payload`` in place and return its size in bytes."""
@@ -56,7 +56,7 @@ class Pipeline:
         else:
             upward = [_LAG_NEAR] * (routes.tiers - 1) + [max(routes.fan_in, _LAG_FAR)]
         starts = [0, *accumulate(upward + upward[::-1])]
-        total, bucket_bytes, buckets = self._cut(payload, routes.tiers, starts[-1])
+        total, bucket_bytes, buckets = self._cut(payload, routes, starts[-1])
         self._pool.reserve(bucket_bytes)
         journeys = [self._journey(bucket, routes, turn) for turn, bucket in enumerate(buckets)]
         # All workers walk the same ticks in the same order, so both ends of a message have posted
@@ -73,14 +73,15 @@ class Pipeline:
         self._pool.clear()
         self._arrived.clear()
 
-    def _cut(self, payload: Payload, tiers: int, in_flight: int) -> _Cut:
+    def _cut(self, payload: Payload, routes: Routes, in_flight: int) -> _Cut:
         """The payload's bytes, a bucket's bytes and the buckets; kept for the next round."""
         known = self._cuts.setdefault(payload, {})
-        if (tiers, in_flight) not in known:
+        key = routes.tiers, routes.fan_in, in_flight
+        if key not in known:
             total = working_bytes(payload)
-            size = self._bucket_bytes or _bucket_size(total, tiers, in_flight)
-            known[tiers, in_flight] = total, size, cut(payload, size)
-        return known[tiers, in_flight]
+            size = self._bucket_bytes or _bucket_size(total, *key)
+            known[key] = total, size, cut(payload, size)
+        return known[key]
 
     def _journey(self, bucket: Bucket, routes: Routes, turn: int) -> Iterator[None]:
         """One bucket's way up and down. Pauses exactly once in each stage."""
@@ -168,8 +169,10 @@ class Pipeline:
             self._arrived.clear()
 
 
-def _bucket_size(total: int, tiers: int, in_flight: int) -> int:
+def _bucket_size(total: int, tiers: int, fan_in: int, in_flight: int) -> int:
     # Even a small model makes two buckets, so that it crosses the link both ways at once.
     floor = min(max(total // 2 + 16, _SMALLEST_BUCKET), _SMALL_BUCKET)
+    if tiers == 1:  # a bucket for each worker is enough to share the work
+        floor = max(floor, total // fan_in + 16)
     wanted = max(total // _BUCKETS_PER_ROUND["one hop" if tiers == 1 else "tiers"], floor)
     return min(wanted, _LARGEST_BUCKET, max(_IN_FLIGHT_BYTES // in_flight, _SMALLEST_BUCKET))
