@@ -11,7 +11,7 @@ reproduce: $(READY)
 	$(BIN)/python -m experiments.reproduce $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,5 +24,5 @@ format: $(READY)
 
 $(READY): setup.cfg requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --requirement requirements-dev.txt
+	$(BIN)/pip install --no-compile --requirement requirements-dev.txt
 	touch $@

@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -26,8 +26,9 @@ from hsgd import HSGD, Level
 INNER_PERIOD = 5
 DDP, AVERAGER, DILOCO = "DDP", "PyTorch's averager", "torchft DiLoCo"
 RECOMMENDED = "hsgd, recommended"
-#: Shared by torchft and hsgd.
-outer_optimizer = functools.partial(torch.optim.SGD, lr=1.0, momentum=0.4, nesterov=True)
+#: From this period on, outer momentum helps, in torchft as in hsgd. Below it, it hurts.
+_LONG_PERIOD = 50
+_nesterov = functools.partial(torch.optim.SGD, lr=1.0, momentum=0.4, nesterov=True)
 
 
 @dataclass(frozen=True)
@@ -72,20 +73,14 @@ def training_loop(trial: Trial, model: nn.Module, inner: torch.optim.Optimizer) 
         with _diloco(trial, model, inner):
             yield Loop(model, inner.step, functools.partial(_average, model))
     else:
-        with contextlib.closing(HSGD(inner, _levels(trial))) as optimizer:
+        with contextlib.closing(HSGD(inner, levels_of(trial))) as optimizer:
             yield Loop(model, optimizer.step, optimizer.synchronize)
 
 
-def _levels(trial: Trial) -> list[Level]:
-    far = Level(trial.period)
-    if trial.contender == RECOMMENDED:
-        far = Level(
-            trial.period,
-            compress="int4",
-            outer_optimizer=outer_optimizer,
-            overlap_steps=4,
-            fragments=4,
-        )
+def levels_of(trial: Trial) -> list[Level]:
+    far = Level(trial.period, compress="int4" if trial.contender == RECOMMENDED else None)
+    if trial.contender == RECOMMENDED and trial.period >= _LONG_PERIOD:
+        far = replace(far, outer_optimizer=_nesterov, overlap_steps=4, fragments=4)
     return [Level(INNER_PERIOD, group_size=2), far]
 
 
@@ -146,7 +141,10 @@ def _diloco(trial: Trial, model: nn.Module, inner: torch.optim.Optimizer) -> Ite
         )
         stack.callback(manager.shutdown)
         manager.start_quorum()  # connects, before the clock starts
-        outer = outer_optimizer(model.parameters())
+        make = (
+            _nesterov if trial.period >= _LONG_PERIOD else functools.partial(torch.optim.SGD, lr=1)
+        )
+        outer = make(model.parameters())
         with DiLoCo(manager, [model], inner, outer, trial.period, use_bucketization=True):
             yield
         if manager.errored():

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from experiments import (
     communication_time,
+    drift_correction,
     group_count,
     grouping,
+    participation,
     real_processes,
     sandwich,
     speed_up,
@@ -21,6 +23,8 @@ EXPERIMENTS = (
     group_count,
     grouping,
     three_levels,
+    participation,
+    drift_correction,
     speed_up,
     communication_time,
     real_processes,

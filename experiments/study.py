@@ -85,13 +85,17 @@ class Study:
             name: [replace(run, seed=s) for s in range(self.seeds)] for name, run in runs.items()
         }
         missing = dict.fromkeys(
-            r for each in seeded.values() for r in each if not self._path(r).exists()
+            r for each in seeded.values() for r in each if not self._path(r.key).exists()
         )
         if missing:
-            jobs = [self._workers().submit(_simulate_to, run, self._path(run)) for run in missing]
+            jobs = [
+                self._workers().submit(_simulate_to, run, self._path(run.key)) for run in missing
+            ]
             for job in tqdm(as_completed(jobs), title, len(jobs), unit="run"):
                 job.result()
-        return {name: _stacked([self._read(run) for run in each]) for name, each in seeded.items()}
+        return {
+            name: _stacked([self._read(run.key) for run in each]) for name, each in seeded.items()
+        }
 
     def kept(self, key: object, compute: Callable[[], Any]) -> Any:
         return kept(self.out / "runs", key, compute)

@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator
 
 from experiments import plots, race
 from experiments.race import Race
-from experiments.race_contenders import AVERAGER, DDP, RECOMMENDED, Trial, trials
+from experiments.race_contenders import AVERAGER, DDP, RECOMMENDED, Trial, levels_of, trials
 from experiments.race_tasks import DEBIAN_PYTHON_DOCS
 from experiments.reporting import Target, kept, parser_for, table, target_table
 from experiments.testbed import TestBedUnavailable
@@ -63,7 +63,9 @@ def arrival(timed: Race, result: dict[str, Any], steps: float) -> Arrival:
 def estimate(fast: Arrival, megabits: float) -> float:
     """Seconds at a lower rate. It only chooses which trial to time there, and for how long."""
     wire = 8 * fast.megabytes / 2 * (1 / megabits - 1 / FASTEST)
-    overlaps = fast.race.trial.contender == RECOMMENDED
+    overlaps = (
+        fast.race.trial.contender == RECOMMENDED and levels_of(fast.race.trial)[-1].overlap_steps
+    )
     return max(fast.seconds, wire) if overlaps else fast.seconds + wire
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,9 +36,17 @@ class Run:
     #: Also measure gradient divergence and weight drift.
     diagnose: bool = False
     device: str = "cpu"
+    #: For each level, (name, value) pairs of ``Level``'s options.
+    options: tuple[tuple[tuple[str, Any], ...], ...] = field(default=(), repr=False)
+
+    @property
+    def key(self) -> object:
+        """What names its results on disk."""
+        return (self, self.options) if self.options else self
 
     def levels(self) -> list[Level]:
-        return [Level(period, groups=self.groups(count)) for period, count in self.schedule]
+        pairs = zip(self.schedule, self.options or [()] * len(self.schedule), strict=True)
+        return [Level(period, groups=self.groups(count), **dict(o)) for (period, count), o in pairs]
 
     def groups(self, count: int) -> list[list[int]]:
         owner = np.arange(self.workers) * count // self.workers

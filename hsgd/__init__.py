@@ -1,19 +1,24 @@
 """Hierarchical local SGD for PyTorch."""
 
 from hsgd import dchag
+from hsgd.checkpoint.loading import load, load_mean
+from hsgd.checkpoint.saving import Saving, save
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.tracker import DivergenceTracker
-from hsgd.errors import MismatchError, SyncError
+from hsgd.elastic import init_process_group
+from hsgd.errors import CheckpointError, MismatchError, NoCheckpoint, SyncError
 from hsgd.hierarchy import Group, Hierarchy
 from hsgd.level import Level
 from hsgd.optimizer import HSGD, LevelTraffic
 from hsgd.simulator.simulator import Simulator
+from hsgd.stopping import StopSignal
 from hsgd.transport.options import TransportOptions
 
 __version__ = "0.1.0"
 
 __all__ = [
     "HSGD",
+    "CheckpointError",
     "Divergence",
     "DivergenceTracker",
     "Group",
@@ -21,8 +26,15 @@ __all__ = [
     "Level",
     "LevelTraffic",
     "MismatchError",
+    "NoCheckpoint",
+    "Saving",
     "Simulator",
+    "StopSignal",
     "SyncError",
     "TransportOptions",
     "dchag",
+    "init_process_group",
+    "load",
+    "load_mean",
+    "save",
 ]

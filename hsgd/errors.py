@@ -30,6 +30,14 @@ class MismatchError(SyncError, ValueError):
     """Workers were constructed with different levels, settings or tensors."""
 
 
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved or loaded. Earlier checkpoints and the model are intact."""
+
+
+class NoCheckpoint(CheckpointError, FileNotFoundError):
+    """There is no finished checkpoint to load."""
+
+
 def require_int(name: str, value: object, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an int, got {value!r}")

@@ -91,7 +91,8 @@ class Level:
         object.__setattr__(self, name, require_int(name, getattr(self, name), minimum))
 
     def _check_options(self) -> None:
-        share = require_positive("participation", self.participation)
+        given = 1.0 if self.participation is None else self.participation
+        share = require_positive("participation", given)
         if share > 1:
             raise ValueError(f"participation is a share of the children, at most 1: got {share}")
         object.__setattr__(self, "participation", share)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +22,7 @@ from hsgd.averaging.local import LocalState
 from hsgd.averaging.replica import RankReplica
 from hsgd.averaging.rounds import Rounds
 from hsgd.averaging.storage import Place, Storage
-from hsgd.errors import require_int, require_positive
+from hsgd.errors import SyncError, require_int, require_positive
 from hsgd.hierarchy import Hierarchy
 from hsgd.level import Level, checked_levels
 from hsgd.transport.base import Transport
@@ -125,6 +126,7 @@ class HSGD(OptimizerWrapper):
             proposal.replica.remember_masks()
 
         super().__init__(optimizer)
+        self._closers: list[Callable[[], None]] = []
         self.seed = seed
         self.timeout = timeout
         self.replica = proposal.replica
@@ -184,8 +186,19 @@ class HSGD(OptimizerWrapper):
         )
 
     def close(self) -> None:
-        """Release connections and buffers now, not at garbage collection. Local."""
+        """Release connections and buffers now, not at garbage collection. Local.
+
+        A round in flight and a save in the background are waited for, so that peers can finish.
+        """
+        while self._closers:
+            self._closers.pop()()
+        for flight in self.rounds.options.in_flight.values() if self.rounds.options else ():
+            with contextlib.suppress(SyncError):
+                flight.wait()
         self.rounds.transport.close()
+
+    def on_close(self, action: Callable[[], None]) -> None:
+        self._closers.append(action)
 
     def __repr__(self) -> str:
         return f"HSGD({list(self.hierarchy.levels)}, steps={self.steps}) around {self.optimizer!r}"
@@ -193,7 +206,7 @@ class HSGD(OptimizerWrapper):
     def __getstate__(self) -> dict[str, Any]:
         if self._ranks is not None:
             raise TypeError("an HSGD holds open connections: copy or save its state_dict() instead")
-        return super().__getstate__()
+        return super().__getstate__() | {"_closers": []}
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_state_probe():

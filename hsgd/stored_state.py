@@ -21,13 +21,20 @@ class Schedule(NamedTuple):
     at_common_point: bool
     algorithms: dict[str, str]
 
+    def __str__(self) -> str:
+        return json.dumps({"version": _SCHEDULE_VERSION} | self._asdict())
+
 
 def mark(live_group: dict[str, Any], rounds: Rounds, algorithms: dict[str, str]) -> None:
     """torch looks in the live group to learn which keys a state dict has."""
-    schedule = Schedule(rounds.steps, rounds.at_common_point, algorithms)
-    live_group[SCHEDULE_KEY] = json.dumps({"version": _SCHEDULE_VERSION} | schedule._asdict())
+    live_group[SCHEDULE_KEY] = str(Schedule(rounds.steps, rounds.at_common_point, algorithms))
     if rounds.options is not None:
         live_group[OPTIONS_KEY] = ()
+
+
+def at_common_point(first_group: dict[str, Any], steps: int) -> dict[str, Any]:
+    """A saved group, for workers that all start afresh from one model."""
+    return first_group | {SCHEDULE_KEY: str(Schedule(steps, True, {})), OPTIONS_KEY: ()}
 
 
 def with_options(state_dict: dict[str, Any], options: dict[str, Any] | None) -> dict[str, Any]:

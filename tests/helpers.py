@@ -70,9 +70,9 @@ def nesterov(lr=0.7, momentum=0.9):
     return functools.partial(torch.optim.SGD, lr=lr, momentum=momentum, nesterov=True)
 
 
-def every_option(**changes):
+def every_option(compress="int4"):
     """Two levels for four workers. Rounds of both are in flight at times."""
-    shared = {"compress": "int4", "correct_drift": True, "outer_optimizer": nesterov(0.7, 0.5)}
+    shared = {"compress": compress, "correct_drift": True, "outer_optimizer": nesterov(0.7, 0.5)}
     inner = {"overlap_steps": 1, "participation": 0.5}
-    outer = {"overlap_steps": 3, "average_state_every": 1, "fragments": 2} | changes
+    outer = {"overlap_steps": 3, "average_state_every": 1, "fragments": 2}
     return [Level(2, group_size=2, **shared, **inner), Level(8, **shared | outer)]

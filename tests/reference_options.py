@@ -122,9 +122,7 @@ class Run:
                 self.x[j] = self.x[j] + moves[j]
                 self.terms[group.level][j] = self.terms[group.level][j] + gains.get(j, 0)
             for j, (before, mean) in velocities.items():
-                moved = self.velocity[j] + (mean - before)
-                positive = min(self.velocity[j].min(), mean.min()) >= 0
-                self.velocity[j] = np.where(positive & (moved <= 0), mean, moved)
+                self.velocity[j] = self.velocity[j] + (mean - before)
             for inner in self.groups.values():
                 if inner.level < group.level and inner.members[0] in group.members:
                     inner.last = inner.last + moves[inner.members[0]]

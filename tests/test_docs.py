@@ -15,23 +15,25 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_blocks(group, blocks):
+def run_blocks(group, blocks, directory):
     """With the names that the docs take for granted."""
     torch.manual_seed(group.rank())
     names = {
         "model": torch.nn.Linear(8, 1),
         "loader": [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(6)],
+        "directory": directory,
         "loss_fn": torch.nn.functional.mse_loss,
     }
-    with mock.patch("torch.distributed.init_process_group"):  # these ranks have joined already
+    # These ranks have joined already.
+    with mock.patch("torch.distributed.init_process_group"), mock.patch("hsgd.init_process_group"):
         for block in blocks:
             exec(block, names)
     return True
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_python_blocks_run_on_real_ranks(ranks, page):
-    assert all(ranks(8, run_blocks, code_of(page)))
+def test_python_blocks_run_on_real_ranks(ranks, page, tmp_path):
+    assert all(ranks(8, run_blocks, code_of(page), tmp_path))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

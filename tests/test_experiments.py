@@ -17,7 +17,7 @@ def test_everything_runs_quickly_on_digits_and_carries_on(tmp_path, capsys, monk
     assert "using scikit-learn's digits" in capsys.readouterr().out
     page = (tmp_path / "reproduction.md").read_text()
     figures = re.findall(r"figures/\w+\.png", page)
-    assert len(figures) == 8 and all((tmp_path / figure).exists() for figure in figures)
+    assert len(figures) == 10 and all((tmp_path / figure).exists() for figure in figures)
     assert "Holds: in float64" in page and "Holds: the smallest ratio" in page
 
     lost, *kept = sorted((tmp_path / "runs").iterdir())

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from hsgd import DivergenceTracker, Level, MismatchError
-from tests.helpers import PAIRS, flat, outcome, parameter, push, subgroup, wrap
+from tests.helpers import PAIRS, every_option, flat, outcome, parameter, push, subgroup, wrap
 
 
 def network():
@@ -28,9 +28,9 @@ def loss_of(model, worker, step):
     return model(inputs).square().mean()
 
 
-def train(group, model):
-    optimizer = wrap(group, model.parameters(), lr=0.1, model=model)
-    for step in range(5):
+def train(group, model, levels):
+    optimizer = wrap(group, torch.optim.SGD(model.parameters(), 0.1, 0.5), levels, model=model)
+    for step in range(9):
         optimizer.zero_grad()
         loss_of(model, group.rank(), step).backward()
         optimizer.step()
@@ -45,24 +45,28 @@ def train(group, model):
     return [*figures, *flat(model.parameters()).tolist()]
 
 
-def unsharded(group):
-    return train(group, network())
+def unsharded(group, levels):
+    return train(group, network(), levels)
 
 
-def sharded(_, kind):
+def sharded(_, kind, levels):
     mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("replica", "shard"))
     model = network()
     if kind == "fsdp":
         fully_shard(model, mesh=mesh["shard"])
     else:
         parallelize_module(model, mesh["shard"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    return train(mesh.get_group("replica"), model), outcome(lambda: wrap(None, model.parameters()))
+    return train(mesh.get_group("replica"), model, levels), outcome(
+        lambda: wrap(None, model.parameters())
+    )
 
 
+# bf16 is the codec whose values do not depend on where a shard cuts the blocks.
+@pytest.mark.parametrize("levels", [PAIRS, every_option("bf16")], ids=["plain", "options"])
 @pytest.mark.parametrize("kind", ["fsdp", "tensor parallel"])
-def test_sharded_models_match_whole_ones(ranks, kind):
-    expected = ranks(4, unsharded)
-    for rank, (result, error_over_the_world) in enumerate(ranks(8, sharded, kind)):
+def test_sharded_models_match_whole_ones(ranks, kind, levels):
+    expected = ranks(4, unsharded, levels)
+    for rank, (result, error_over_the_world) in enumerate(ranks(8, sharded, kind, levels)):
         np.testing.assert_allclose(result, expected[rank // 2], atol=1e-12)
         assert isinstance(error_over_the_world, MismatchError)
         assert "replica dimension" in str(error_over_the_world)

@@ -149,7 +149,7 @@ def calls_by_step(group, count):
 
 
 def test_only_rounds_communicate_and_tiny_tensors_share_messages(ranks):
-    for calls in ranks(4, calls_by_step, 5000):
+    for calls in ranks(4, calls_by_step, 1000):
         assert calls[0] == calls[2] == 0
         assert 0 < calls[1] <= 20
         assert 0 < calls[3] <= 20

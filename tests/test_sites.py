@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from experiments import round_speed
+from experiments import option_speed, round_speed, time_to_accuracy
 from experiments.testbed import Sites, TestBedUnavailable
 from hsgd.telemetry.log import read_log
 from tests.commands import TORCHRUN, started
@@ -55,3 +55,22 @@ def test_the_round_benchmark_runs(tmp_path, capsys):
     results = json.loads((tmp_path / "round_speed.json").read_text())
     assert all(ms > 0 for result in results.values() for ms in result["ms"].values())
     assert "loopback, global round: speed-up" in capsys.readouterr().out
+
+
+def test_compression_saves_what_it_should_by_the_interfaces_counters():
+    with sites_or_skip(2):
+        _, targets = option_speed.compression(quick=True)
+    assert [each.measured >= each.at_least for each in targets] == [True, True]
+
+
+def test_the_race_runs_and_carries_on(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(time_to_accuracy, "RATES", (1000, 10))
+    arguments = ["--quick", "--tasks", "language model", "--text=nowhere", f"--out={tmp_path}"]
+    with sites_or_skip(2):
+        time_to_accuracy.main(arguments)
+    report = capsys.readouterr().out
+    assert "times fewer bytes than DDP" in report
+    assert (tmp_path / "figures" / "time_to_accuracy.png").exists()
+    monkeypatch.delattr(time_to_accuracy.race, "two_sites")
+    time_to_accuracy.main(arguments)
+    assert capsys.readouterr().out == report

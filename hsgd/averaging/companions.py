@@ -12,6 +12,8 @@ from hsgd.averaging.learners import Learner
 from hsgd.transport.payload import Payload
 
 _RULES = ("mean", "mean_with_infinities", "first")
+#: State of torch's optimizers that may well change its sign.
+_SIGNED = ("/momentum_buffer", "/exp_avg", "/grad_avg", "/ax", "/prev")
 
 
 def buffers(payload: Payload, parameters: int) -> dict[str, Stacked]:
@@ -42,12 +44,12 @@ def as_payload(tensors: Mapping[str, Tensor]) -> Payload:
     return payload
 
 
-def landed(now: Tensor, before: Tensor, result: Tensor) -> Tensor:
+def landed(name: str, now: Tensor, before: Tensor, result: Tensor) -> Tensor:
     """Values that have moved on from ``before`` while the round was in flight, with its result."""
     if now.dtype == torch.bool:
         return torch.where(now == before, result, now)
     moved = torch.where(now == before, result, now + (result - before))
-    if not now.is_floating_point() or not now.numel():
+    if not now.is_floating_point() or not now.numel() or name.endswith(_SIGNED):
         return moved
     # A variance that has shrunk meanwhile could turn negative. There the result stands alone.
     never_negative = (torch.minimum(now, result) >= 0).reshape(len(now), -1).all(1)

@@ -109,7 +109,9 @@ class GroupRounds:
                 now = self.members.copy(current[name])
                 result = outcome.after[name].to(now.device)
                 if outcome.overlapped:
-                    result = companions.landed(now, outcome.before[name].to(now.device), result)
+                    result = companions.landed(
+                        name, now, outcome.before[name].to(now.device), result
+                    )
                 for view, values in self.members.pairs(current[name], result):
                     view.copy_(values)
 

@@ -43,7 +43,9 @@ class Rounds:
             self.options.grow(0)
         self._plain = PlainRounds(local)
         self._everyone = (hierarchy.everyone,)
-        self._showing_mean = False
+        #: While the model holds the mean, the weights that it had.
+        self._own: list[Tensor] | None = None
+        self.heals = local.heals
 
     @property
     def corrects_drift(self) -> bool:
@@ -59,18 +61,25 @@ class Rounds:
             for observer in self.observers:
                 observer(finished=finished, grad_scale=grad_scale)
 
-    def prepare(self, call: str) -> None:
-        """Comes before every call that changes the workers' own weights."""
-        if self._showing_mean:
+    @property
+    def showing_mean(self) -> bool:
+        return self._own is not None
+
+    def require_own_weights(self, call: str) -> None:
+        if self.showing_mean:
             raise RuntimeError(
                 f"{call} was called inside averaged(), whose end would undo it: leave that first"
             )
+
+    def prepare(self, call: str) -> None:
+        """Comes before every call that changes the workers' own weights."""
+        self.require_own_weights(call)
         if self.options is not None:
             self.options.take_stock(self.steps)
 
     def note_load(self) -> None:
         """Weights are about to be loaded. Inside ``averaged()`` they would not last."""
-        if self.options is not None and not self._showing_mean:
+        if self.options is not None and not self.showing_mean:
             self.options.note_load()
 
     def after_step(self) -> None:
@@ -83,15 +92,23 @@ class Rounds:
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        own = [tensor.clone() for tensor in self.replicas.payload().tensors]
-        outer, self._showing_mean = self._showing_mean, True
-        try:
-            self._plain.hold(self._everyone, Header(Operation.AVERAGED, self.steps))
+        with self._restoring() as own:
+            outer, self._own = self._own, self._own or own
+            try:
+                self._plain.hold(self._everyone, Header(Operation.AVERAGED, self.steps))
+                yield
+            finally:
+                self._own = outer
+
+    @contextlib.contextmanager
+    def own_weights(self) -> Iterator[None]:
+        """Inside ``averaged()``, the local workers' own weights for a moment. Local."""
+        if self._own is None:
             yield
-        finally:
-            self._showing_mean = outer
-            for tensor, values in zip(self.replicas.payload().tensors, own, strict=True):
-                tensor.copy_(values)
+            return
+        with self._restoring():
+            self._write(self._own)
+            yield
 
     def finish(self) -> None:
         """Follow the schedule without stepping until a global round finds everyone finished."""
@@ -138,6 +155,18 @@ class Rounds:
             self.options, self._plain = options, PlainRounds(options.local)
         elif self.options is not None:
             self.options.started = False
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[list[Tensor]]:
+        copies = [tensor.clone() for tensor in self.replicas.payload().tensors]
+        try:
+            yield copies
+        finally:
+            self._write(copies)
+
+    def _write(self, values: list[Tensor]) -> None:
+        for tensor, each in zip(self.replicas.payload().tensors, values, strict=True):
+            tensor.copy_(each)
 
     def _attend(self, finished_after: int | None) -> int | None:
         """Land and hold this step's rounds. If all members have finished, their most steps."""

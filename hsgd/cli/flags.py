@@ -45,6 +45,22 @@ def build_parser() -> argparse.ArgumentParser:
         help="steps between global rounds")  # fmt: skip
     add("--algorithm", choices=["auto", "tiered", "flat"], default="auto", help="of the all-reduce")
     add("--timeout", type=_positive, default=600, help="seconds to wait for another worker")
+    add("--outer-storage", default="device", metavar="device|host|FOLDER",
+        help="where outer optimizers and compression keep their state")  # fmt: skip
+
+    for prefix, title in (("--", "between groups"), ("--local-", "inside groups")):
+        add = section(f"options for the rounds {title}")
+        add(f"{prefix}compress", choices=["bf16", "int8", "int4"], help="with error feedback")
+        add(f"{prefix}overlap-steps", type=_whole(0), metavar="K", help="land K steps later")
+        add(f"{prefix}fragments", type=_whole(1), metavar="F", help="parts that take turns")
+        add(f"{prefix}outer-lr", type=_positive, metavar="LR", help="of an outer SGD (default: 1)")
+        add(f"{prefix}outer-momentum", type=_positive, metavar="M", help="its Nesterov momentum")
+        add(f"{prefix}correct-drift", action="store_true", help="with control variates")
+        add(
+            f"{prefix}participation", type=_positive, metavar="P", help="the share that contributes"
+        )
+        add(f"{prefix}average-state-every", type=_whole(1), metavar="M",
+            help="also average AdamW's moments, in every M-th round")  # fmt: skip
 
     add = section("data")
     add("--data", nargs="+", metavar="NAME|PATH",
@@ -86,6 +102,15 @@ def build_parser() -> argparse.ArgumentParser:
         "--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes a GPU for each process"
     )
     add("--out", type=Path, help="folder for the log and plots (default: a new one in runs/)")
+
+    add = section("faults")
+    add("--checkpoint-every", type=_whole(0), metavar="STEPS",
+        help="0 saves only on SIGTERM (default: about ten times a run)")  # fmt: skip
+    add("--keep", type=_whole(1), default=2, help="how many checkpoints")
+    add(
+        "--resume", action="store_true", help="carry on from the checkpoint in --out, if it has one"
+    )
+    add("--on-nonfinite", choices=["raise", "heal"], default="raise", help="for NaN on a worker")
     return parser
 
 

@@ -16,18 +16,24 @@ from hsgd.cli import settings
 from hsgd.cli.flags import UsageError, build_parser
 from hsgd.cli.train import train
 from hsgd.data.errors import DataError
-from hsgd.errors import SyncError
+from hsgd.elastic import init_process_group
+from hsgd.errors import CheckpointError, SyncError
 from hsgd.launch import LocalWorkers, WorkerFailed
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        _train(build_parser().parse_args(argv))
+        flags = build_parser().parse_args(argv)
+        if not _train(flags):
+            print(
+                f"Saved and stopped. To carry on, add: --resume --out {flags.out}", file=sys.stderr
+            )
+            return 128 + signal.SIGTERM
     except (UsageError, DataError) as error:
         return _report(error, 2)
     except WorkerFailed as error:
         return _report(error.summary, 1)
-    except SyncError as error:
+    except (SyncError, CheckpointError) as error:
         return _report(error, 1)
     except KeyboardInterrupt:
         return _report("interrupted", 130)
@@ -39,7 +45,7 @@ def _report(error: object, code: int) -> int:
     return code
 
 
-def _train(flags: Namespace) -> None:
+def _train(flags: Namespace) -> bool:
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     leader = not launched or os.environ["RANK"] == "0"
     settings.settle_hierarchy(flags, int(os.environ["WORLD_SIZE"]) if launched else None)
@@ -48,18 +54,26 @@ def _train(flags: Namespace) -> None:
     needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else processes
     if flags.device == "cuda" and torch.cuda.device_count() < needed:
         raise UsageError(f"--device cuda needs {needed} GPUs, but sees {torch.cuda.device_count()}")
+    if flags.resume and flags.out is None:
+        raise UsageError("--resume needs the run's folder as --out")
+    flags.resume |= (
+        flags.out is not None and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    )
     settings.settle_task(flags, announce=leader)
     if leader:
-        flags.out = settings.output_folder(flags.out)
+        flags.out = settings.output_folder(flags.out, flags.resume)
     backend = "cpu:gloo,cuda:nccl" if flags.device == "cuda" else "gloo"
     if launched:
-        dist.init_process_group(backend, timeout=timedelta(seconds=flags.timeout))
-        train(flags)
+        init_process_group(backend, timedelta(seconds=flags.timeout))
+        finished = train(flags)
         dist.destroy_process_group()
-        return
+        return finished
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with LocalWorkers(processes, backend=backend) as workers:
-            workers.run(train, flags)
+            signal.signal(
+                signal.SIGTERM, lambda *_: [each.terminate() for each in workers.processes]
+            )
+            return all(workers.run(train, flags))
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -7,10 +7,15 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
+import torch
+
+from hsgd.averaging.storage import Storage
 from hsgd.cli.flags import UsageError
+from hsgd.cli.levels import levels_from
 from hsgd.cli.tasks import TASKS
 from hsgd.data import cache, scenes
 from hsgd.data.source import Request
+from hsgd.hierarchy import Hierarchy
 
 LOG_NAME = "log.jsonl"
 
@@ -28,6 +33,11 @@ def settle_hierarchy(flags: Namespace, world_size: int | None) -> None:
         raise UsageError(f"--groups {flags.groups} is more than the {flags.workers} workers")
     if flags.global_period % flags.local_period:
         raise UsageError(f"-I {flags.local_period} must divide -G {flags.global_period}")
+    try:
+        Hierarchy(levels_from(flags), flags.workers, hosts=range(flags.workers))
+        Storage(flags.outer_storage, torch.device("cpu"))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def settle_model(flags: Namespace) -> None:
@@ -86,7 +96,7 @@ def open_cube(flags: Namespace) -> cache.Cube:
     )
 
 
-def output_folder(requested: Path | None) -> Path:
+def output_folder(requested: Path | None, resume: bool = False) -> Path:
     folder = requested or Path("runs")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -97,6 +107,6 @@ def output_folder(requested: Path | None) -> Path:
         raise UsageError(
             f"cannot create {folder} ({error.strerror}): choose another --out"
         ) from None
-    if (folder / LOG_NAME).exists():
-        raise UsageError(f"{folder} holds a run already: choose another --out")
+    if (folder / LOG_NAME).exists() and not resume:
+        raise UsageError(f"{folder} holds a run already: choose another --out, or add --resume")
     return folder

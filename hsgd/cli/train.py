@@ -10,7 +10,6 @@ import threading
 from argparse import Namespace
 from dataclasses import asdict
 from datetime import timedelta
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +19,22 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
-from hsgd import HSGD, Divergence, DivergenceTracker, Level, TransportOptions, dchag
+from hsgd import HSGD, Divergence, DivergenceTracker, StopSignal, TransportOptions, dchag
+from hsgd.cli.levels import levels_from
+from hsgd.cli.progress import Progress
 from hsgd.cli.settings import LOG_NAME, open_cube
 from hsgd.cli.summary import traffic_by_level, traffic_lines
 from hsgd.cli.tasks import TASKS
-from hsgd.data.feeding import prefetched
+from hsgd.data.feeding import Batch, prefetched
 from hsgd.dchag.layout import local
+from hsgd.integrations.common import holding_the_mean
 from hsgd.telemetry.log import RunLog
 
 _EVALUATIONS = 5
 
 
-def train(flags: Namespace) -> None:
-    Training(flags).run()
+def train(flags: Namespace) -> bool:
+    return Training(flags).run()
 
 
 def warm_up_then_cosine(step: int, steps: int) -> float:
@@ -61,49 +63,75 @@ class Training:
         torch.manual_seed(flags.seed + 1 + worker)  # masks: alike on a worker's ranks only
         self.optimizer = HSGD(
             torch.optim.AdamW(dchag.parameter_groups(self.model), flags.lr),
-            _levels(flags),
+            levels_from(flags),
             model=self.model,
             weight=self.task.samples,
             process_group=mesh.get_group("worker"),
             timeout=timedelta(seconds=flags.timeout),
             seed=flags.seed,
             transport=TransportOptions(algorithm=flags.algorithm),
+            on_nonfinite=flags.on_nonfinite,
+            outer_storage=flags.outer_storage,
         )
         self.tracker = DivergenceTracker(self.optimizer, automatic=True, sketch=True)
         self._last_divergence: Divergence | None = None
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda at: warm_up_then_cosine(at, flags.steps)
+        )
+        flags.out = _from_all(flags.out)[0]
+        self.progress = Progress(flags, self.task, self.optimizer, self.scheduler, self.device)
+        if flags.resume:
+            self.progress.restore()
+        self._first_step = self.optimizer.steps
         self.log = self._open_log() if dist.get_rank() == 0 else None
 
-    def run(self) -> None:
-        flags, optimizer, period = self.flags, self.optimizer, self.flags.global_period
-        scheduler = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda at: warm_up_then_cosine(at, flags.steps)
-        )
-        evaluate_every = period * math.ceil(flags.steps / _EVALUATIONS / period)
-        batches = prefetched(
-            islice(self.task.training_batches(), flags.steps), self.device, flags.timeout
-        )
-        losses = []
+    def run(self) -> bool:
+        """Returns whether the run was finished, rather than saved and stopped by SIGTERM."""
+        flags, optimizer, progress = self.flags, self.optimizer, self.progress
         tqdm.set_lock(threading.RLock())  # its default, a semaphore, would leak when we are killed
-        bar = tqdm(
-            batches, total=flags.steps, unit="step", disable=self.log is None, mininterval=0.5
-        )
-        for step, batch in enumerate(bar, 1):
-            optimizer.zero_grad()
-            with self._precision():
-                loss = self.task.loss(batch)
-            loss.backward()
-            optimizer.step()
-            scheduler.step()
-            losses.append(loss.detach())
-            # Reporting communicates too, so it waits for the steps that do so anyway.
-            if step % period == 0 or step == flags.steps:
-                bar.set_postfix(loss=self._report_training(losses), refresh=False)
-                losses.clear()
-            if step % evaluate_every == 0 and step < flags.steps:
-                self._evaluate()
-        if flags.steps % period:
+        place = {"initial": optimizer.steps, "total": flags.steps, "disable": self.log is None}
+        with (
+            StopSignal(optimizer) as stop,
+            tqdm(progress.batches(), unit="step", mininterval=0.5, **place) as bar,
+        ):
+            for batch in bar:
+                self._step(batch, bar)
+                if stop.agreed():
+                    self._log_divergence()
+                    progress.save().wait()
+                    return False
+                if progress.save_is_due():
+                    self._log_divergence()
+                    progress.save()
+        if not optimizer.rounds.at_common_point:
             optimizer.finish()
+        progress.save_result()
         self._summarise(self._evaluate(), self._draw())
+        return True
+
+    def _step(self, batch: Batch, bar: tqdm) -> None:
+        flags, optimizer, losses = self.flags, self.optimizer, self.progress.losses
+        optimizer.zero_grad()
+        with self._precision():
+            loss = self.task.loss(batch)
+        loss.backward()
+        optimizer.step()
+        self.scheduler.step()
+        losses.append(loss.detach())
+        # Reporting communicates too, so it waits for the steps at which workers meet anyway.
+        period, since_landing = flags.global_period, optimizer.steps - (flags.overlap_steps or 0)
+        landed = since_landing > 0 and since_landing % period == 0
+        if landed or optimizer.steps == flags.steps:
+            bar.set_postfix(loss=self._report_training(losses), refresh=False)
+            losses.clear()
+        rounds_between = math.ceil(flags.steps / _EVALUATIONS / period)
+        if (
+            landed
+            and since_landing % (period * rounds_between) == 0
+            and optimizer.steps < flags.steps
+        ):
+            with holding_the_mean(optimizer):
+                self._evaluate()
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.flags.bf16)
@@ -111,16 +139,19 @@ class Training:
     def _report_training(self, losses: list[torch.Tensor]) -> float:
         samples = self.task.samples
         mean = _ratios({"loss": (samples * float(torch.stack(losses).mean()), samples)})["loss"]
+        self._log_divergence()
+        self._write("training", step=self.optimizer.steps, loss=mean)
+        return mean
+
+    def _log_divergence(self) -> None:
         for each in self.tracker.history:
             self._write("divergence", upward=each.upward, downward=each.downward, **asdict(each))
             self._last_divergence = each
         self.tracker.history.clear()
-        self._write("training", step=self.optimizer.steps, loss=mean)
-        return mean
 
     @torch.no_grad()
     def _evaluate(self) -> dict[str, float]:
-        """Call it after a global round: each worker scores its share of the held-out data."""
+        """Call it while all hold the mean: each worker scores its share of the held-out data."""
         self.model.eval()
         sums: dict[str, Any] = {}
         for batch in prefetched(self.task.test_batches(), self.device, self.flags.timeout):
@@ -150,7 +181,8 @@ class Training:
             return
         from hsgd.telemetry.plot import plot_run  # matplotlib is slow to load, and only we need it
 
-        levels = traffic_by_level(self.optimizer.hierarchy, flags.steps, gradient, sent)
+        steps = flags.steps - self._first_step
+        levels = traffic_by_level(self.optimizer.hierarchy, steps, gradient, sent)
         value = scores["model"]
         self.log.write(
             "summary", value=value, scores=scores, levels=levels, measuring_bytes=int(measuring)
@@ -175,20 +207,16 @@ class Training:
             f"{groups}, I = {flags.local_period}, G = {flags.global_period}",
             flush=True,
         )
+        if self._first_step:
+            print(f"Carrying on from step {self._first_step}", flush=True)
         given = json.loads(json.dumps(vars(flags), default=str))
         about = {"groups": groups, "parameters": parameters, "metric": self.task.metric}
-        return RunLog(flags.out / LOG_NAME, flags=given, **about)
+        resume_at = self._first_step if flags.resume else None
+        return RunLog(flags.out / LOG_NAME, resume_at=resume_at, flags=given, **about)
 
     def _write(self, event: str, **fields: Any) -> None:
         if self.log is not None:
             self.log.write(event, **fields)
-
-
-def _levels(flags: Namespace) -> list[Level]:
-    groups = flags.groups
-    if groups != "host":
-        groups = [part.tolist() for part in np.array_split(np.arange(flags.workers), groups)]
-    return [Level(flags.local_period, groups=groups), Level(flags.global_period)]
 
 
 def _from_all(value: Any) -> list[Any]:

@@ -57,7 +57,10 @@ class Source:
     @property
     def channel_names(self) -> list[str]:
         counts = ((each.name, _size(each, "c")) for each in self.variables)
-        return [f"{name} {at}" if n > 1 else name for name, n in counts for at in range(n)]
+        names = [f"{name} {at}" if n > 1 else name for name, n in counts for at in range(n)]
+        # Several files may use one name.
+        repeats = (names[: at + 1].count(name) for at, name in enumerate(names))
+        return [f"{name} ({n})" if n > 1 else name for name, n in zip(names, repeats, strict=True)]
 
     def blocks(self) -> Iterator[tuple[slice, int, slice, NDArray[np.float64]]]:
         """(channels, frame, rows, values) for bounded parts of the cube. Missing values are NaN."""

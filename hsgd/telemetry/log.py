@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,19 @@ FORMAT, VERSION = "hsgd-run", 1
 class RunLog:
     """Writes each record at once, so that a killed run keeps all but perhaps its last line."""
 
-    def __init__(self, path: Path, **run: Any) -> None:
-        self._file = path.open("x", encoding="utf-8")
+    def __init__(self, path: Path, *, resume_at: int | None = None, **run: Any) -> None:
+        """With ``resume_at``, a step, an existing log is carried on."""
         self._started = time.monotonic()
-        self.write("run", format=FORMAT, version=VERSION, **run)
+        whole_lines = 0
+        if resume_at is not None and path.exists():
+            if whole_lines := path.read_bytes().rfind(b"\n") + 1:
+                self._started -= read_log(path)[-1]["seconds"]
+            os.truncate(path, whole_lines)
+        self._file = path.open("x" if resume_at is None else "a", encoding="utf-8")
+        if whole_lines:
+            self.write("resume", step=resume_at, **run)
+        else:
+            self.write("run", format=FORMAT, version=VERSION, **run)
 
     def write(self, event: str, **fields: Any) -> None:
         record = {"event": event, "seconds": round(time.monotonic() - self._started, 3), **fields}
@@ -44,6 +54,19 @@ def read_log(path: Path) -> list[dict[str, Any]]:
             f"{VERSION}: upgrade hsgd"
         )
     return records
+
+
+def surviving(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without the records of steps that were lost, and taken again after a resume."""
+    kept: list[dict[str, Any]] = []
+    for record in records:
+        if record["event"] == "resume":
+            # Divergence is measured during the step that follows its own.
+            kept = [
+                r for r in kept if r.get("step", 0) + (r["event"] == "divergence") <= record["step"]
+            ]
+        kept.append(record)
+    return kept
 
 
 def _strict(value: Any) -> Any:

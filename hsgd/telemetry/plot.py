@@ -7,11 +7,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hsgd.telemetry.log import read_log
+from hsgd.telemetry.log import read_log, surviving
 
 
 def plot_run(log: Path, picture: Path) -> None:
-    records = read_log(log)
+    records = surviving(read_log(log))
     figure = Figure(figsize=(11, 7), layout="constrained")
     (loss, held_out), (divergence, traffic) = figure.subplots(2, 2)
 

@@ -23,9 +23,13 @@ class Connection:
     """Joins the ranks of ``group``. Collective over that group, but sends nothing on it."""
 
     def __init__(
-        self, group: dist.ProcessGroup, timeout: timedelta, board: FailureBoard | None = None
+        self,
+        group: dist.ProcessGroup,
+        timeout: timedelta,
+        board: FailureBoard | None = None,
+        purpose: str = "construction at step 0",
     ) -> None:
-        self._group = group
+        self._group, self._purpose = group, purpose
         self._others: list[Connection] = []
         self.worker, self.workers = group.rank(), group.size()
         self.timeout = timeout.total_seconds()
@@ -47,9 +51,10 @@ class Connection:
     def closed(self) -> bool:
         return self._closed_because is not None
 
-    def another(self) -> Connection:
+    def another(self, purpose: str = "construction at step 0") -> Connection:
         """A second connection over gloo, which closes with this one. Collective."""
-        self._others.append(Connection(self._group, timedelta(seconds=self.timeout), self._board))
+        timeout = timedelta(seconds=self.timeout)
+        self._others.append(Connection(self._group, timeout, self._board, purpose))
         return self._others[-1]
 
     def choose_data_path(self, device: torch.device, shared_memory: bool) -> None:
@@ -135,11 +140,10 @@ class Connection:
             with contextlib.suppress(RuntimeError):  # the store itself may be what failed
                 absent = [at for at, key in enumerate(arrivals) if not self._store.check([key])]
             reason = (
-                f"worker {', '.join(map(str, absent))} did not construct its optimizer "
-                f"within {self.timeout:g} s"
+                f"worker {', '.join(map(str, absent))} did not join within {self.timeout:g} s"
                 if absent
                 else f"the workers could not connect (is GLOO_SOCKET_IFNAME right?): {error}"
             )
             raise SyncError(
-                f"construction at step 0 failed: {reason}", step=0, worker=min(absent, default=None)
+                f"{self._purpose} failed: {reason}", step=0, worker=min(absent, default=None)
             ) from error

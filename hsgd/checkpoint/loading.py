@@ -1,0 +1,93 @@
+"""``hsgd.load``: nothing changes until every rank has read and checked what it needs."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hsgd import stored_state
+from hsgd.checkpoint import folder
+from hsgd.checkpoint.mean import mean_of
+from hsgd.checkpoint.state import LiveState
+from hsgd.checkpoint.team import team_of
+from hsgd.optimizer import HSGD
+
+
+def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -> Any:
+    """Restore the newest checkpoint in ``directory`` and return this rank's extra. Collective.
+
+    With the same workers, shards and levels, training goes on bit for bit. Otherwise all start from
+    the weighted mean and get worker 0's extra, and a warning says what was reset.
+
+    Raises:
+        NoCheckpoint: there is none. It is a ``FileNotFoundError``.
+        CheckpointError: a file is damaged, missing or of another model. Nothing has changed.
+    """
+    root, live, team = Path(directory), LiveState(model, optimizer), team_of(optimizer)
+    optimizer.rounds.require_own_weights("hsgd.load")
+
+    def together(job: Callable[[], Any]) -> list[Any]:
+        return team.together(job, "loading", optimizer.steps)
+
+    def look() -> tuple[str, Any] | None:
+        found = folder.newest(root)
+        return found and (str(found.relative_to(root)), folder.read_manifest(found))
+
+    # A manifest on any host proves that all ranks' files were written.
+    seen = together(look)
+    if not any(seen):
+        raise folder.no_checkpoint(root)
+    newest, manifest = max(filter(None, seen), key=lambda each: (len(each[0]), each[0]))
+    path, name = root / newest, folder.file_name(team.worker, team.shard)
+    fits = together(lambda: manifest["files"].get(name, {}).get("layout") == live.layout())
+    changes = _changes(manifest, live, all(fits) and len(fits) == len(manifest["files"]))
+    prepared = []
+
+    def read() -> None:
+        saved = _fresh_start(path, manifest) if changes else folder.read_state(path, name, manifest)
+        prepared.extend([live.prepare(saved), saved["extra"]])
+
+    together(read)
+    apply, extra = prepared
+    apply()
+    if changes:
+        warnings.warn(
+            f"{path} was saved with {changes}. All workers start from the weighted mean of its "
+            f"weights and optimizer state, at step {manifest['steps']}, with worker 0's extra. "
+            "Reset: rounds in flight, outer optimizers, compression errors, drift terms and the "
+            "choice of all-reduce.",
+            stacklevel=2,
+        )
+    return extra
+
+
+def load_mean(directory: str | os.PathLike[str]) -> dict[str, Any]:
+    """The newest checkpoint's weighted mean, as a plain state dict. Needs no process group."""
+    path = folder.newest(Path(directory))
+    if path is None:
+        raise folder.no_checkpoint(Path(directory))
+    return mean_of(path, folder.read_manifest(path), "model")["model"]
+
+
+def _changes(manifest: folder.Manifest, live: LiveState, same_layout: bool) -> str | None:
+    saved, workers = len(manifest["weights"]), live.optimizer.hierarchy.workers
+    if saved != workers:
+        return f"{saved} workers, not {workers}"
+    if manifest["levels"] != live.levels():
+        return "other levels"
+    return None if same_layout else "other shards or another outer optimizer"
+
+
+def _fresh_start(path: Path, manifest: folder.Manifest) -> dict[str, Any]:
+    saved = mean_of(path, manifest)
+    first, *others = saved["optimizer"]["param_groups"]
+    groups = [stored_state.at_common_point(first, manifest["steps"]), *others]
+    for state in saved["optimizer"]["state"].values():
+        if hasattr(state.get("step"), "round_"):  # a count, though torch keeps it as a float
+            state["step"].round_()
+    return saved | {"optimizer": saved["optimizer"] | {"param_groups": groups}}

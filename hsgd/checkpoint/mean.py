@@ -1,0 +1,69 @@
+"""The weighted mean of a checkpoint's workers, read one worker at a time."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hsgd.checkpoint import folder
+from hsgd.checkpoint.state import region
+from hsgd.checkpoint.tree import Piece
+from hsgd.errors import CheckpointError
+
+
+def mean_of(path: Path, manifest: folder.Manifest, *parts: str) -> dict[str, Any]:
+    """Whole tensors. Other values, and the "extra", are the first worker's.
+
+    Workers with non-finite weights are left out, and so is state that not all of the rest hold.
+    """
+    files = manifest["files"]
+    broken = {entry["worker"] for entry in files.values() if not entry["finite"]}
+    first = mean = None
+    total = 0.0
+    for worker, weight in enumerate(manifest["weights"]):
+        if worker not in broken:
+            names = (name for name, entry in files.items() if entry["worker"] == worker)
+            own = _whole([folder.read_state(path, name, manifest, *parts) for name in names])
+            total += weight
+            first = first or own
+            averaged = {part: value for part, value in own.items() if part != "extra"}
+            mean = averaged if mean is None else _towards(mean, averaged, weight / total)
+    if first is None or mean is None:
+        raise CheckpointError(f"every worker in {path} has non-finite weights")
+    return first | _in_dtypes_of(mean, first)
+
+
+def _whole(shards: list[Any]) -> Any:
+    first = shards[0]
+    if isinstance(first, Piece):
+        whole = first.values.new_zeros(first.shape)
+        for piece in (each for each in shards if each.values.numel()):
+            whole[region(piece)] = piece.values
+        return whole
+    if isinstance(first, dict) and first and all(isinstance(each, dict) for each in shards):
+        return type(first)({key: _whole([s[key] for s in shards if key in s]) for key in first})
+    return first
+
+
+def _towards(mean: Any, other: Any, share: float) -> Any:
+    if isinstance(mean, dict) and isinstance(other, dict):
+        return {key: _towards(mean[key], other[key], share) for key in mean if key in other}
+    if not _is_averaged(mean) or not _is_averaged(other) or mean.shape != other.shape:
+        return mean
+    wide = torch.promote_types(mean.dtype, torch.float64)
+    # Equal values stay, also infinite ones in a mask.
+    return torch.where(mean == other, mean.to(wide), mean.to(wide).lerp(other.to(wide), share))
+
+
+def _in_dtypes_of(mean: Any, first: Any) -> Any:
+    if isinstance(mean, dict):
+        return {key: _in_dtypes_of(value, first[key]) for key, value in mean.items()}
+    return mean.to(first.dtype) if _is_averaged(mean) else mean
+
+
+def _is_averaged(value: Any) -> bool:
+    dense = isinstance(value, Tensor) and not value.is_sparse
+    return dense and (value.is_floating_point() or value.is_complex())

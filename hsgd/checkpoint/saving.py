@@ -1,0 +1,157 @@
+"""``hsgd.save``: every rank writes its file, and only then is the manifest written."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hsgd.checkpoint import folder
+from hsgd.checkpoint.state import LiveState
+from hsgd.checkpoint.team import Team, team_of
+from hsgd.checkpoint.tree import Packer
+from hsgd.errors import CheckpointError, require_int
+from hsgd.optimizer import HSGD
+from hsgd.transport.background import in_background
+
+
+class Saving:
+    """A checkpoint that is written, or being written."""
+
+    def __init__(self, wait: Callable[[], Path]) -> None:
+        self._wait = wait
+
+    def wait(self) -> Path:
+        """The checkpoint's own folder, once all ranks have written. Raises if one could not."""
+        return self._wait()
+
+
+def save(
+    directory: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: HSGD,
+    extra: Any = None,
+    *,
+    keep: int | None = 2,
+    background: bool = False,
+) -> Saving:
+    """Add a checkpoint of every worker's own state to ``directory``. Collective, at one step.
+
+    It appears whole or not at all, and older ones are deleted only after that.
+
+    Args:
+        extra: this rank's tensors, arrays, numbers, strings and containers of them, such as a
+            scheduler's ``state_dict()``. ``load`` returns it.
+        keep: how many checkpoints stay; ``None`` for all.
+        background: return once the state is copied to host memory. A failure is then a warning,
+            and an error from ``wait()``.
+
+    >>> import tempfile, torch, hsgd
+    >>> model = nn.Linear(4, 1)
+    >>> optimizer = HSGD(torch.optim.AdamW(model.parameters()), [hsgd.Level(5)], model=model)
+    >>> with tempfile.TemporaryDirectory() as directory:
+    ...     save(directory, model, optimizer, {"epoch": 3}).wait().name
+    ...     hsgd.load(directory, model, optimizer)
+    'checkpoint-000001'
+    {'epoch': 3}
+    """
+    live = LiveState(model, optimizer)
+    writer = _Writer(Path(directory), live, team_of(optimizer), keep)
+    writer.take_copy(extra)
+    if not background:
+        path = writer.write()
+        return Saving(lambda: path)
+
+    def write_or_warn() -> Path:
+        try:
+            return writer.write()
+        except Exception as error:
+            warnings.warn(f"a checkpoint was not saved: {error}", RuntimeWarning, stacklevel=1)
+            raise
+
+    writer.team.running = wait = in_background(write_or_warn, "hsgd save")
+    return Saving(wait)
+
+
+class _Writer:
+    def __init__(self, directory: Path, live: LiveState, team: Team, keep: int | None) -> None:
+        self.team, self._directory, self._live, self._keep = team, directory, live, keep
+        self._step, self._levels = live.optimizer.steps, live.levels()
+        self._packer, self._name = Packer(), folder.file_name(team.worker, team.shard)
+        self._failure: Exception | None = None
+
+    def take_copy(self, extra: Any) -> None:
+        """A mistake is raised by ``write``, where the other ranks hear of it."""
+        optimizer = self._live.optimizer
+        try:
+            with optimizer.rounds.own_weights():
+                contents = self._live.contents() | {"extra": extra}
+                contents["optimizer"]["kind"] = type(optimizer.optimizer).__name__
+                self._tree = {key: self._packer.pack(each, key) for key, each in contents.items()}
+                finite = not optimizer.replica.payload().nonfinite_rows()
+            self._entry = {
+                "worker": self.team.worker,
+                "finite": finite,
+                "layout": self._live.layout(),
+            }
+            if not finite and not optimizer.rounds.heals:
+                raise CheckpointError("non-finite weights must not replace a good checkpoint")
+            if self._keep is not None:
+                require_int("keep", self._keep, 1)
+        except (TypeError, ValueError, CheckpointError) as error:
+            self._failure = error
+
+    def write(self) -> Path:
+        number = self._begin()
+        path = folder.path_of(self._directory, number)
+        try:
+            files = dict(self._together(lambda: self._write_own(path)))
+        except (CheckpointError, OSError):  # all ranks have heard, so none will write a manifest
+            folder.remove(self._directory, number)
+            raise
+        finally:
+            self._packer = Packer()
+        # One rank looks after each file system: that of the first file that it holds.
+        in_charge = self._name == next((name for name in files if (path / name).exists()), None)
+        weights = [float(each) for each in self._live.optimizer.rounds.transport.weights]
+        contents = {"steps": self._step, "weights": weights, "levels": self._levels, "files": files}
+        self._together(lambda: folder.write_manifest(path, contents) if in_charge else None)
+        self._together(lambda: self._prune() if in_charge else None)
+        return path
+
+    def _begin(self) -> int:
+        """Agree on the checkpoint's number."""
+
+        def look() -> tuple[int, int, int]:
+            if self._failure is not None:
+                raise self._failure
+            self._directory.mkdir(parents=True, exist_ok=True)
+            begun, done = folder.numbers(self._directory), folder.finished(self._directory)
+            return self._step, max(begun, default=0), max(done, default=0)
+
+        steps, begun, done = zip(*self._together(look), strict=True)
+        if len(set(steps)) > 1:
+            raise CheckpointError(f"all ranks must save at the same step, but are at {list(steps)}")
+        for number in folder.numbers(self._directory):
+            if max(done) < number <= max(begun):  # left by a crash, and perhaps filling the disk
+                folder.remove(self._directory, number)
+        return max(begun) + 1
+
+    def _write_own(self, path: Path) -> tuple[str, dict[str, Any]]:
+        written = folder.write_state(path / self._name, self._tree, self._packer.tensors)
+        return self._name, self._entry | written
+
+    def _prune(self) -> None:
+        with contextlib.suppress(OSError):
+            kept = folder.finished(self._directory)[-self._keep if self._keep else 0 :]
+            for number in folder.numbers(self._directory):
+                if number < kept[0]:
+                    folder.remove(self._directory, number)
+
+    def _together(self, job: Callable[[], Any]) -> list[Any]:
+        return self.team.together(job, "saving", self._step)

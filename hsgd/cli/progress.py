@@ -1,0 +1,108 @@
+"""Where a run of `hsgd train` stands, and keeping that in checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import warnings
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import hsgd
+from hsgd.cli.tasks import Task
+from hsgd.data.feeding import Batch, prefetched
+
+CHECKPOINTS = "checkpoints"
+_SAVES_IN_A_RUN = 10
+
+
+class Progress:
+    def __init__(
+        self,
+        flags: Namespace,
+        task: Task,
+        optimizer: hsgd.HSGD,
+        scheduler: torch.optim.lr_scheduler.LRScheduler,
+        device: torch.device,
+    ) -> None:
+        self._flags, self._task, self._device = flags, task, device
+        self._optimizer, self._scheduler = optimizer, scheduler
+        #: Those that have not been reported yet.
+        self.losses: list[Tensor] = []
+        self._data_state: Any = task.random.bit_generator.state
+
+    def batches(self) -> Iterator[Batch]:
+        """The batches that are left."""
+        # They are drawn ahead of the steps, so the generator's state travels along with each.
+        states: deque[Any] = deque()
+
+        def drawn() -> Iterator[Batch]:
+            for batch in self._task.training_batches():
+                states.append(self._task.random.bit_generator.state)
+                yield batch
+
+        left = max(self._flags.steps - self._optimizer.steps, 0)
+        for batch in prefetched(islice(drawn(), left), self._device, self._flags.timeout):
+            self._data_state = states.popleft()
+            yield batch
+
+    def save_is_due(self) -> bool:
+        flags, step = self._flags, self._optimizer.steps
+        every = flags.checkpoint_every
+        if every is None:
+            every = flags.global_period * math.ceil(
+                flags.steps / _SAVES_IN_A_RUN / flags.global_period
+            )
+        return every > 0 and step % every == 0 and step < flags.steps
+
+    def save(self) -> hsgd.Saving:
+        extra = {
+            "place": self._place(),
+            "data": self._data_state,
+            "random": torch.get_rng_state(),
+            "device_random": torch.cuda.get_rng_state() if self._device.type == "cuda" else None,
+            "scheduler": self._scheduler.state_dict(),
+            "losses": self.losses,
+        }
+        where = self._flags.out / CHECKPOINTS, self._task.model, self._optimizer
+        return hsgd.save(*where, extra, keep=self._flags.keep, background=True)
+
+    def save_result(self) -> None:
+        """A failure has warned, and must not cost the run its evaluation."""
+        if self._flags.checkpoint_every != 0:
+            with contextlib.suppress(hsgd.CheckpointError, OSError):
+                self.save().wait()
+
+    def restore(self) -> None:
+        flags, optimizer = self._flags, self._optimizer
+        with warnings.catch_warnings(record=True) as changes:
+            try:
+                extra = hsgd.load(flags.out / CHECKPOINTS, self._task.model, optimizer)
+            except hsgd.NoCheckpoint:
+                return
+        for each in changes if dist.get_rank() == 0 else ():
+            print(each.message, file=sys.stderr, flush=True)
+        self._scheduler.load_state_dict(extra["scheduler"])
+        if extra["place"] != self._place():  # the data is dealt anew, and the draws start afresh
+            self._task.random = np.random.default_rng(
+                [flags.seed, optimizer.worker, optimizer.steps]
+            )
+            torch.manual_seed(int(self._task.random.integers(2**62)))
+            return
+        self._task.random.bit_generator.state = self._data_state = extra["data"]
+        torch.set_rng_state(extra["random"])
+        if extra["device_random"] is not None and self._device.type == "cuda":
+            torch.cuda.set_rng_state(extra["device_random"])
+        self.losses += [loss.to(self._device) for loss in extra["losses"]]
+
+    def _place(self) -> list[int]:
+        return [self._optimizer.worker, self._flags.workers]

@@ -1,0 +1,36 @@
+"""What the trainers' integrations share."""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+from hsgd.optimizer import HSGD
+
+#: Where a trainer's checkpoint keeps every worker's own state.
+WORKERS_FOLDER = "hsgd"
+
+
+def inner_hsgd(optimizer: Any) -> HSGD | None:
+    """The ``HSGD`` inside a trainer's wrappers."""
+    while optimizer is not None and not isinstance(optimizer, HSGD):
+        optimizer = getattr(optimizer, "optimizer", None)
+    return optimizer
+
+
+def holding_the_mean(optimizer: HSGD | None) -> AbstractContextManager[None]:
+    """``averaged()``, unless the workers hold the mean already: then one may call it alone."""
+    if optimizer is None or optimizer.rounds.at_common_point or optimizer.rounds.showing_mean:
+        return contextlib.nullcontext()
+    return optimizer.averaged()
+
+
+def scaler_state(scaler: Any) -> dict[str, Any] | None:
+    """Each worker has its own scale, where trainers save only the first's."""
+    return None if scaler is None else scaler.state_dict()
+
+
+def restore_scaler(scaler: Any, state: dict[str, Any] | None) -> None:
+    if scaler is not None and state:
+        scaler.load_state_dict(state)

@@ -1,0 +1,103 @@
+"""`hsgd train` and the documented pattern carry on after signals, deaths and changes of size."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import torch
+
+import hsgd
+from hsgd.telemetry.log import read_log, surviving
+from tests.commands import (
+    HSGD,
+    ON_LOOPBACK,
+    ROOT,
+    TORCHRUN,
+    output_of,
+    started,
+    wait_until,
+)
+from tests.test_sites import sites_or_skip
+
+SMALL = "train", "--data=synthetic", "--task=mae", "--window=4", "--dim=8", "--batch-size=32"
+OPTIONS = (
+    *("-I2", "-G8", "--compress=int4", "--overlap-steps=3", "--fragments=2", "--correct-drift"),
+    *("--outer-momentum=0.4", "--average-state-every=2", "--local-compress=bf16"),
+)
+
+
+def has_checkpoint(folder):
+    return any(folder.glob("**/manifest.json"))
+
+
+def events(folder, name):
+    with contextlib.suppress(OSError, ValueError):
+        return [each for each in read_log(folder / "log.jsonl") if each["event"] == name]
+    return []
+
+
+def children(pid):
+    return [
+        int(e) for f in Path(f"/proc/{pid}/task").glob("*/children") for e in f.read_text().split()
+    ]
+
+
+def test_sigterm_saves_and_the_resumed_run_is_the_same_bit_for_bit(tmp_path):
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    command = *HSGD, *SMALL, *OPTIONS, "--workers=2", "--steps=90", "--checkpoint-every=90"
+    with started(*command, "--out", cut) as process:
+        wait_until(lambda: events(cut, "training"))
+        process.terminate()
+        assert "--resume" in process.communicate(timeout=60)[1] and process.returncode == 143
+    assert "Carrying on from step" in output_of(*command, "--out", cut, "--resume")
+    output_of(*command, "--out", whole)
+    assert 0 < events(cut, "resume")[0]["step"] < 90
+    torch.testing.assert_close(
+        *(hsgd.load_mean(f / "checkpoints") for f in (cut, whole)), atol=0, rtol=0
+    )
+    losses = [[each["loss"] for each in events(f, "training")] for f in (cut, whole)]
+    assert losses[0] == losses[1]
+
+
+def test_the_documented_pattern_survives_a_killed_worker(tmp_path):
+    launch = *TORCHRUN, *ON_LOOPBACK, "--nproc-per-node=2", "--max-restarts=1"
+    with started(*launch, ROOT / "examples" / "resumable.py", tmp_path, 1000) as agent:
+        wait_until(lambda: has_checkpoint(tmp_path))
+        os.kill(children(agent.pid)[-1], signal.SIGKILL)
+        output, errors = agent.communicate(timeout=120)
+    assert agent.returncode == 0, errors
+    assert "from step 0," not in output and "steps 1000, error 0.00" in output
+
+
+def test_a_site_dies_and_the_rest_carry_on(tmp_path):
+    rendezvous = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3,is_host="
+    flags = (
+        *SMALL,
+        "-I2",
+        "-G4",
+        "--steps=100",
+        "--checkpoint-every=6",
+        "--resume",
+        "--out",
+        tmp_path,
+    )
+    with sites_or_skip(2) as sites, contextlib.ExitStack() as running:
+        agents = []
+        for site in range(2):
+            launch = (
+                *TORCHRUN, "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d",
+                "--rdzv-endpoint=192.0.2.1:29400", f"--rdzv-conf={rendezvous}{1 - site}",
+                f"--local-addr=192.0.2.{site + 1}", "-m", "hsgd",
+            )  # fmt: skip
+            environment = {"GLOO_SOCKET_IFNAME": "site", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+            with sites.inside(site):
+                agents.append(running.enter_context(started(*launch, *flags, **environment)))
+        wait_until(lambda: any(tmp_path.glob("checkpoints/*2/worker-1.safetensors")))
+        for pid in [agents[1].pid, *children(agents[1].pid)]:
+            os.kill(pid, signal.SIGKILL)
+        errors = agents[0].communicate(timeout=150)[1]
+    assert agents[0].returncode == 0 and "2 workers, not 1" in errors, errors
+    kept = surviving(read_log(tmp_path / "log.jsonl"))
+    assert [each["step"] for each in kept if each["event"] == "training"] == list(range(4, 101, 4))
+    assert kept[-1]["event"] == "summary" and events(tmp_path, "resume")[-1]["step"] >= 6
