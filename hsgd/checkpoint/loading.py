@@ -36,7 +36,9 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -
 
     def look() -> tuple[str, Any] | None:
         found = folder.newest(root)
-        return found and (str(found.relative_to(root)), folder.read_manifest(found))
+        return (
+            None if found is None else (str(found.relative_to(root)), folder.read_manifest(found))
+        )
 
     # A manifest on any host proves that all ranks' files were written.
     seen = together(look)

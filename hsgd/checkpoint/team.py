@@ -47,7 +47,7 @@ class Team:
 
     def exchange(self, value: Any, what: str, step: int) -> list[Any]:
         """Every rank's ``value``: along the workers, and then along each dimension of shards."""
-        known = [[[self.worker, self.shard], value]]
+        known: list[Any] = [[[self.worker, self.shard], value]]
         try:
             for connection in self._connections:
                 with connection.guard(f"{what} at step {step}", step, None):

@@ -27,6 +27,8 @@ class HSGDAccelerator(Accelerator):
         arguments: those of ``Accelerator``.
     """
 
+    _optimizers: list[Any]
+
     def __init__(
         self,
         levels: Sequence[hsgd.Level],
@@ -103,12 +105,11 @@ class HSGDAccelerator(Accelerator):
     @contextlib.contextmanager
     def _without_optimizers(self) -> Iterator[None]:
         """accelerate would save the first worker's state and give it to all."""
-        optimizers: list[Any] = self._optimizers
-        self._optimizers = []
+        optimizers, self._optimizers = self._optimizers, []
         try:
             yield
         finally:
-            self._optimizers: list[Any] = optimizers
+            self._optimizers = optimizers
 
 
 def stop_synchronising(accelerator: Accelerator) -> None:

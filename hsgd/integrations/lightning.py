@@ -35,6 +35,7 @@ class HSGDStrategy(DDPStrategy):
     """
 
     strategy_name = "hsgd"
+    optimizers: list[Any]
 
     def __init__(
         self, levels: Sequence[hsgd.Level], options: Mapping[str, Any] | None = None, **launch: Any

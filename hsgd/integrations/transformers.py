@@ -25,6 +25,10 @@ class HSGDTrainer(Trainer):
         options: other keyword arguments of ``HSGD``.
     """
 
+    optimizer: Any
+    current_flos: float
+    _globalstep_last_logged: int
+
     def __init__(
         self,
         *args: Any,
