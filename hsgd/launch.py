@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -173,6 +174,7 @@ def _serve(
     prepare: Callable[[int], None] | None,
 ) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # or every collection walks through all of torch, and unshares its pages
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     os.environ.update(
         GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank)

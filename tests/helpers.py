@@ -2,6 +2,7 @@ import functools
 import warnings
 from datetime import timedelta
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -76,3 +77,12 @@ def every_option(compress="int4"):
     inner = {"overlap_steps": 1, "participation": 0.5}
     outer = {"overlap_steps": 3, "average_state_every": 1, "fragments": 2}
     return [Level(2, group_size=2, **shared, **inner), Level(8, **shared | outer)]
+
+
+def moves(worker, step, size=200):
+    scales = torch.logspace(-3, 0, size, dtype=torch.float64)
+    return scales * torch.from_numpy(np.random.default_rng([worker, step]).normal(size=size))
+
+
+def alone(inner, **options):
+    return HSGD(inner([parameter(0.0)]), [Level(2, **options)])

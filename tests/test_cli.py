@@ -84,7 +84,7 @@ def test_no_process_is_left_behind(tmp_path, ending):
         else:
             members = session_members(process.pid)
             workers = [
-                p for p in members if b"spawn_main" in Path(f"/proc/{p}/cmdline").read_bytes()
+                p for p in members if b"forkserver" in Path(f"/proc/{p}/cmdline").read_bytes()
             ]
             os.kill(max(workers), signal.SIGKILL)
         errors = process.communicate(timeout=60)[1]

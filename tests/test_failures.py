@@ -2,8 +2,10 @@
 
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -165,3 +167,15 @@ def one_never_constructs(_):
 def test_construction_names_a_worker_that_never_comes(ranks):
     error = ranks(8, one_never_constructs)[0]
     assert isinstance(error, SyncError) and error.worker == 1
+
+
+def gloo_never_connects(group):
+    released = threading.Event()
+    with mock.patch.object(dist, "ProcessGroupGloo", lambda *_: released.wait(100)):
+        error = outcome(lambda: wrap(group, [parameter(0.0)], timeout=timedelta(seconds=2)))
+    released.set()
+    return error
+
+
+def test_connecting_has_a_limit_of_our_own(ranks):
+    assert all("silent while connecting" in str(each) for each in ranks(2, gloo_never_connects))

@@ -70,7 +70,7 @@ def _train(flags: Namespace) -> bool:
         return finished
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with LocalWorkers(processes, backend=backend) as workers:
+        with LocalWorkers(processes, backend=backend, import_once=True) as workers:
             signal.signal(
                 signal.SIGTERM, lambda *_: [each.terminate() for each in workers.processes]
             )

@@ -181,7 +181,7 @@ class Training:
             return
         from hsgd.telemetry.plot import plot_run  # matplotlib is slow to load, and only we need it
 
-        steps = flags.steps - self._first_step
+        steps = self.optimizer.steps - self._first_step
         levels = traffic_by_level(self.optimizer.hierarchy, steps, gradient, sent)
         value = scores["model"]
         self.log.write(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import queue
+import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -73,7 +75,24 @@ class Link:
         self._backend = None
 
     def _connect(self, store: dist.Store, worker: int, workers: int) -> Any:
-        return dist.ProcessGroupGloo(store, worker, workers, timedelta(seconds=self.patience))
+        # Left to itself, gloo waits five times its timeout for a peer that stops while connecting.
+        outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        limit = timedelta(seconds=self.patience)
+
+        def attempt() -> None:
+            try:
+                outcome.put(dist.ProcessGroupGloo(store, worker, workers, limit))
+            except Exception as error:
+                outcome.put(error)
+
+        threading.Thread(target=attempt, name="hsgd connect", daemon=True).start()
+        try:
+            result = outcome.get(timeout=self.patience)
+        except queue.Empty:
+            raise RuntimeError("a worker went silent while connecting") from None
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def _start(self, sends: Messages, receives: Messages, tag: int) -> list[tuple[int, Any]]:
         started = []
