@@ -24,5 +24,5 @@ format: $(READY)
 
 $(READY): setup.cfg requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --requirement requirements-dev.txt
+	$(BIN)/pip install --requirement requirements-dev.txt
 	touch $@

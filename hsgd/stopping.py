@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -91,8 +92,9 @@ class StopSignal:
                 if self._store.check(["requested"]):
                     break
             with self._lock:
-                self._offer = self._passed + 1
-            self._store.set(f"offer/{self._rank}", str(self._offer))  # also on leaving
+                # A rank that has left takes no more steps, so there is none to agree on.
+                self._offer = sys.maxsize if self._leaving.is_set() else self._passed + 1
+            self._store.set(f"offer/{self._rank}", str(self._offer))
             self._decide()
         if not self._decision.done():
             self._decision.set_exception(TimeoutError("the store has gone"))

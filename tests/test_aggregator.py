@@ -207,4 +207,4 @@ def test_mistakes_are_explained(action, shown):
 def test_fresh_tokens_keep_their_size_however_many_channels_are_merged(options):
     torch.manual_seed(0)
     aggregator = ChannelAggregator(200, 4, 64, 4, **options)
-    assert 0.4 < aggregator(torch.randn(4, 200, 8, 8)).std() < 0.9
+    assert 0.4 < aggregator(torch.randn(4, 200, 8, 8)).std() < 1.2

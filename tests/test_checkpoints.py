@@ -297,3 +297,13 @@ def with_torchs_checkpoints(group, directory, shard):
 @pytest.mark.parametrize("shard", [False, True])
 def test_the_recipe_for_torchs_own_checkpoints_keeps_every_worker(ranks, tmp_path, shard):
     assert all(ranks(8 if shard else 4, with_torchs_checkpoints, tmp_path, shard))
+
+
+def test_healing_does_not_save_when_no_worker_is_healthy(tmp_path):
+    model = nn.Linear(1, 1)
+    optimizer = wrap(None, model.parameters(), on_nonfinite="heal")
+    hsgd.save(tmp_path, model, optimizer, keep=1)
+    model.bias.data.fill_(torch.nan)
+    with pytest.raises(CheckpointError, match="non-finite"):
+        hsgd.save(tmp_path, model, optimizer, keep=1)
+    assert hsgd.load_mean(tmp_path)["bias"].isfinite()

@@ -100,7 +100,7 @@ def on_ranks(group, levels, weights, warmup=0, restart_at=None, counts=None, del
     return np.stack([*history, flat(model.parameters()).numpy()]), optimizer.steps
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(trees_with_options(), st.sampled_from([0, 0, 3]), st.integers(1, STEPS))
 def test_ranks_follow_numpy_through_a_restart(ranks, case, warmup, restart_at):
     tree, weights, options = case

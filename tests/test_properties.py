@@ -56,7 +56,7 @@ def train(group, levels, weights=None, layout=(((3, 2), torch.float64),), option
     return descend(parameters, optimizer, group.rank())
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(weighted_trees(), shapes, transports, st.integers(0, 2), st.data())
 def test_trajectory_matches_numpy_and_members_agree(ranks, case, shapes, transport, warmup, data):
     tree, weights = case

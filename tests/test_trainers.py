@@ -311,7 +311,9 @@ def schedule_free(folder):
     def build():
         model = Network()
         inner = AdamWScheduleFree(model.parameters(), lr=0.05)
-        return model, wrap(None, inner, [Level(4, average_state_every=1)], model=model)
+        return model, wrap(
+            None, inner, [Level(4, average_state_every=1, compress="int8")], model=model
+        )
 
     first, second = build(), build()
     train(*first, 50)
@@ -326,3 +328,41 @@ def schedule_free(folder):
 def test_a_schedule_free_optimizer_trains_evaluates_and_resumes(pair, tmp_path):
     (first, loss), (second, _) = pair(schedule_free, tmp_path)
     assert torch.equal(first, second) and loss < 0.1 * Network()(samples())["loss"]
+
+
+def lightning_and_schedule_free(_, __, validate, watch):
+    import lightning
+    from schedulefree import AdamWScheduleFree
+
+    from hsgd.integrations.lightning import HSGDStrategy
+
+    class Module(Network, lightning.LightningModule):
+        def training_step(self, batch):
+            return self(batch)["loss"]
+
+        def validation_step(self, _):
+            watch.evaluated.append(flat(self.parameters()))
+
+        def on_validation_start(self):
+            self.trainer.optimizers[0].eval()
+
+        def on_validation_end(self):
+            self.trainer.optimizers[0].train()
+
+        def configure_optimizers(self):
+            return AdamWScheduleFree(self.parameters(), lr=0.05)
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    checks = {"val_check_interval": 3, "limit_val_batches": validate, "num_sanity_val_steps": 0}
+    strategy, module = HSGDStrategy([Level(4, average_state_every=1)]), Module()
+    trainer = lightning.Trainer(
+        strategy=strategy, accelerator="cpu", devices=2, max_steps=8, **quiet, **checks
+    )
+    trainer.fit(module, *[torch.utils.data.DataLoader(samples())] * 2)
+    return None, flat(module.parameters())
+
+
+def test_lightning_validates_a_schedule_free_model_without_disturbing_it(pair):
+    first, second = pair(run, lightning_and_schedule_free, None, None, 1)
+    undisturbed = pair(run, lightning_and_schedule_free, None, None, 0)[0]
+    torch.testing.assert_close([first[1], first[2][0]], [undisturbed[1], second[2][0]])

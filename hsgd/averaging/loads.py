@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -14,20 +15,23 @@ if TYPE_CHECKING:
 class _Watcher:
     """Does not keep the optimizer alive. In a copied or pickled model it does nothing."""
 
-    def __init__(self, rounds: Rounds | None = None) -> None:
-        self._rounds = None if rounds is None else weakref.ref(rounds)
+    def __init__(self, method: Callable[[], None] | None = None) -> None:
+        self._method = None if method is None else weakref.WeakMethod(method)
 
     def __call__(self, *_: object) -> None:
-        rounds = None if self._rounds is None else self._rounds()
-        if rounds is not None:
-            rounds.note_load()
+        method = None if self._method is None else self._method()
+        if method is not None:
+            method()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Watcher, ()
 
 
 def watch_loads(model: nn.Module, rounds: Rounds) -> None:
-    watcher = _Watcher(rounds)
-    for module in model.modules():  # any part can be loaded alone
-        if module._parameters:
-            weakref.finalize(rounds, module.register_load_state_dict_pre_hook(watcher).remove)
+    parts = (module for module in model.modules() if module._parameters)  # any can be loaded alone
+    handles = [part.register_load_state_dict_pre_hook(_Watcher(rounds.note_load)) for part in parts]
+    for handle in [
+        *handles,
+        model.register_load_state_dict_post_hook(_Watcher(rounds.note_loaded)),
+    ]:
+        weakref.finalize(rounds, handle.remove)

@@ -72,6 +72,7 @@ def restore(options: Options, state: dict[str, Any]) -> None:
                 Tensor, lambda each: each.to(local.storage.device, copy=True), saved["in_flight"]
             )
             options.in_flight[group] = _arrived(saved["lands_after"], Outcome(**fields))
+    options.note_loaded()
 
 
 def _arrived(lands_after: int, outcome: Outcome) -> InFlight:

@@ -80,6 +80,11 @@ class Options:
         if self.started and self.expected is None:
             self.expected = self.local.checksum()
 
+    def note_loaded(self) -> None:
+        """Once the weights are the expected ones, what happens to them next is training."""
+        if self.expected is not None and self.expected == self.local.checksum():
+            self.expected, self.restored = None, False
+
     def take_stock(self, step: int) -> None:
         """Catch up with what the user has done since the last step."""
         replaced = self.expected is not None and self.expected != self.local.checksum()

@@ -82,6 +82,10 @@ class Rounds:
         if self.options is not None and not self.showing_mean:
             self.options.note_load()
 
+    def note_loaded(self) -> None:
+        if self.options is not None and not self.showing_mean:
+            self.options.note_loaded()
+
     def after_step(self) -> None:
         self.steps += 1
         self._attend(None)

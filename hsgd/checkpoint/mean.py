@@ -50,12 +50,13 @@ def _whole(shards: list[Any]) -> Any:
 
 def _towards(mean: Any, other: Any, share: float) -> Any:
     if isinstance(mean, dict) and isinstance(other, dict):
-        return {key: _towards(mean[key], other[key], share) for key in mean if key in other}
+        # Each tensor of ``other`` is let go as it is used.
+        return {key: _towards(mean[key], other.pop(key), share) for key in mean if key in other}
     if not _is_averaged(mean) or not _is_averaged(other) or mean.shape != other.shape:
         return mean
-    wide = torch.promote_types(mean.dtype, torch.float64)
+    mean, other = (each if each.itemsize >= 4 else each.float() for each in (mean, other))
     # Equal values stay, also infinite ones in a mask.
-    return torch.where(mean == other, mean.to(wide), mean.to(wide).lerp(other.to(wide), share))
+    return torch.where(mean == other, mean, mean.lerp(other, share))
 
 
 def _in_dtypes_of(mean: Any, first: Any) -> Any:

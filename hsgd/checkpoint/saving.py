@@ -19,6 +19,8 @@ from hsgd.errors import CheckpointError, require_int
 from hsgd.optimizer import HSGD
 from hsgd.transport.background import in_background
 
+_NON_FINITE = "non-finite weights must not replace a good checkpoint"
+
 
 class Saving:
     """A checkpoint that is written, or being written."""
@@ -100,7 +102,7 @@ class _Writer:
                 "layout": self._live.layout(),
             }
             if not finite and not optimizer.rounds.heals:
-                raise CheckpointError("non-finite weights must not replace a good checkpoint")
+                raise CheckpointError(_NON_FINITE)
             if self._keep is not None:
                 require_int("keep", self._keep, 1)
         except (TypeError, ValueError, CheckpointError) as error:
@@ -111,6 +113,9 @@ class _Writer:
         path = folder.path_of(self._directory, number)
         try:
             files = dict(self._together(lambda: self._write_own(path)))
+            workers = {entry["worker"] for entry in files.values()}
+            if workers == {entry["worker"] for entry in files.values() if not entry["finite"]}:
+                raise CheckpointError(f"no worker is left to heal the others: {_NON_FINITE}")
         except (CheckpointError, OSError):  # all ranks have heard, so none will write a manifest
             folder.remove(self._directory, number)
             raise

@@ -72,6 +72,7 @@ class LiveState:
             self.model.load_state_dict(own)
             for at, values in outside.items():
                 self._outside[at].copy_(values)
+            self.optimizer.rounds.note_loaded()
 
         return apply
 

@@ -57,11 +57,12 @@ class HSGDAccelerator(Accelerator):
         self.optimizer.finish()
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        objects = list(args)
         for at, each in enumerate(args):  # first, whatever the order: HSGD must see their device
             if isinstance(each, nn.Module):
-                self.prepare_model(each, device_placement and device_placement[at])
-                each._is_accelerate_prepared = True  # type: ignore[assignment]
-        return super().prepare(*args, device_placement=device_placement)
+                objects[at] = self.prepare_model(each, device_placement and device_placement[at])
+                objects[at]._is_accelerate_prepared = True
+        return super().prepare(*objects, device_placement=device_placement)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         if common.inner_hsgd(optimizer) is None:

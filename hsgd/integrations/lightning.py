@@ -74,8 +74,21 @@ class HSGDStrategy(DDPStrategy):
         if not any(isinstance(each, _AheadOfOtherCallbacks) for each in callbacks):
             callbacks.insert(0, _AheadOfOtherCallbacks())
 
+    def on_train_start(self) -> None:
+        if hasattr(self.optimizer, "train"):  # it may have been saved during validation
+            self.optimizers[0].train()
+
     def hold_the_mean(self) -> None:
-        self._evaluating.enter_context(common.holding_the_mean(self.optimizer))
+        optimizer: Any = self.optimizer
+        # A schedule-free optimizer moves the weights as it changes mode. That must happen to the
+        # worker's own, whenever the module's hooks ask for it.
+        switches = hasattr(optimizer, "eval") and self.lightning_module.trainer.state.fn == "fit"
+        if switches:
+            optimizer.eval()
+            self._evaluating.callback(optimizer.train)
+        self._evaluating.enter_context(common.holding_the_mean(optimizer))
+        if switches:
+            self._evaluating.callback(optimizer.eval)
 
     def on_validation_end(self) -> None:
         self._evaluating.close()
@@ -123,6 +136,8 @@ class HSGDStrategy(DDPStrategy):
             return
         assert self._resumed_from and self.lightning_module and self.optimizer
         workers = self._resumed_from.parent / checkpoint[common.WORKERS_FOLDER]
+        if (renamed := _beside(self._resumed_from) / workers.name).exists():
+            workers = renamed
         extra = hsgd.load(workers, self.lightning_module, self.optimizer)
         common.restore_scaler(self._scaler, extra["scaler"])
 
