@@ -35,9 +35,9 @@ def build(**options):
     return aggregator
 
 
-def images():
+def images(batch=2):
     return torch.randn(
-        2, CHANNELS, 4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(1)
+        batch, CHANNELS, 4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(1)
     )
 
 
@@ -48,10 +48,13 @@ def passes(module, pixels):
     return tokens.detach(), pixels.grad, flat(each.grad for each in module.parameters())
 
 
+@pytest.mark.parametrize(
+    "batch", [2, 7]
+)  # the folded form orders a large batch's patches otherwise
 @pytest.mark.parametrize("form", ["plain", "folded", "chunked"])
-def test_one_partition_is_a_grouped_convolution_and_multihead_attention(form):
+def test_one_partition_is_a_grouped_convolution_and_multihead_attention(form, batch):
     ours, stock = build(form=form), BaselineAggregator(CHANNELS, PATCH, DIM, HEADS).double()
-    pixels = images().requires_grad_()
+    pixels = images(batch).requires_grad_()
     outputs = ours(pixels), torch.func.functional_call(stock, as_stock_weights(ours), (pixels,))
     got, expected = (
         [each, *torch.autograd.grad(each.sin().sum(), [pixels, *ours.parameters()])]
@@ -84,9 +87,11 @@ def test_outputs_and_all_gradients_match_the_plain_form(options, form):
     torch.testing.assert_close(passes(build(**options, form=form), images()), plain, **TIGHT)
 
 
-def test_exact_mode_is_the_baselines_function_from_the_same_seed():
-    exact = passes(build(partitions=5, exact=True), images())
-    torch.testing.assert_close(exact[:2], passes(build(), images())[:2], **TIGHT)
+@pytest.mark.parametrize("batch", [2, 7])
+@pytest.mark.parametrize("form", ["auto", "folded"])
+def test_exact_mode_is_the_baselines_function_from_the_same_seed(form, batch):
+    exact = passes(build(partitions=5, exact=True, form=form), images(batch))
+    torch.testing.assert_close(exact[:2], passes(build(form="plain"), images(batch))[:2], **TIGHT)
 
 
 def on_ranks(group, options):

@@ -65,7 +65,7 @@ class Training:
             flags.seed + 1 + worker + sum(self.task.site)
         )  # masks: alike on a worker's ranks only
         self.optimizer = HSGD(
-            torch.optim.AdamW(dchag.parameter_groups(self.model), flags.lr),
+            torch.optim.AdamW(dchag.parameter_groups(self.model), flags.lr, fused=True),
             "auto" if flags.auto else levels_from(flags),
             model=self.model,
             weight=self.task.samples,

@@ -27,6 +27,10 @@ def attend_folded(images: Tensor, tokenizer: Tensor, probe: Tensor, value: Tenso
     inputs = [as_autocast_would(tensor) for tensor in (images, tokenizer, probe, value)]
     with torch.autocast(images.device.type, enabled=False):
         values, log_sum = _Folded.apply(*inputs)
+    if _batch_goes_last(images, patch_size(tokenizer)):
+        values, log_sum = (
+            each.unflatten(-1, (-1, len(images))).mT.flatten(-2) for each in (values, log_sum)
+        )
     return Partial(values.permute(2, 0, 1), log_sum.T)
 
 
@@ -102,16 +106,26 @@ def _scaled_patches(x: Tensor, shares: Tensor) -> Iterator[tuple[slice, Tensor]]
 
 def _patches_and_ones(images: Tensor, size: int) -> Tensor:
     """c k n, with a last row of ones to meet the tokenizer's bias."""
-    batch, channels, height, width = images.shape
-    rows, columns = height // size, width // size
-    x = images.new_empty(channels, size * size + 1, batch * rows * columns)
+    grid = _grid(images, size)
+    x = images.new_empty(len(grid), size * size + 1, grid.shape[3:].numel())
     x[:, -1] = 1
-    grid = images.reshape(batch, channels, rows, size, columns, size).permute(1, 3, 5, 0, 2, 4)
     x[:, :-1].view(grid.shape).copy_(grid)
     return x
 
 
 def _as_images(x: Tensor, like: Tensor, size: int) -> Tensor:
-    batch, channels, height, width = like.shape
-    grid = x[:, :-1].view(channels, size, size, batch, height // size, width // size)
-    return grid.permute(3, 0, 4, 1, 5, 2).reshape(like.shape)
+    images = x.new_empty(like.shape)
+    grid = _grid(images, size)
+    grid.copy_(x[:, :-1].view(grid.shape))
+    return images
+
+
+def _grid(images: Tensor, size: int) -> Tensor:
+    """A view: channels, a patch's two axes, and the three axes of its position."""
+    grid = images.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(1, 3, 5, 0, 2, 4)
+    return grid.movedim(3, 5) if _batch_goes_last(images, size) else grid
+
+
+def _batch_goes_last(images: Tensor, size: int) -> bool:
+    """A strided copy is slow if its last axis is short, as a small window's row of patches is."""
+    return len(images) > 2 * (images.shape[3] // size)
