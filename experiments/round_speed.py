@@ -124,6 +124,7 @@ def loopback(quick: bool) -> Results:
             results[f"loopback, {kind}"] = result
             speed_up = result["ms"]["pytorch"] / result["ms"]["hsgd"]
             targets.append(Target(f"loopback, {kind} round: speed-up", speed_up, 1.3))
+        results["loopback, small, group"] = compare(pool, (4, 12_500), PAIRS, False, 5 * repeats)
         results["loopback, 5,000 tensors, global"] = compare(pool, (5000, 8), PAIRS, True, repeats)
         messages = max(pool.run(messages_for_tiny_tensors, 5000, timeout=120))
         targets.append(Target("messages a worker sends for 5,000 tensors", messages, at_most=10))
@@ -148,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         (
             name,
             f"{result['model_bytes'] / 1e6:.1f}",
-            *(f"{ms:.0f}" for ms in result["ms"].values()),
+            *(f"{ms:.1f}" for ms in result["ms"].values()),
             " / ".join(f"{models:.3f}" for models in [*result["models"].values()][:2] if models),
             result["algorithm"],
         )

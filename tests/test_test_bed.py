@@ -63,7 +63,7 @@ def test_the_round_benchmark_counts_bytes_and_feels_the_link(tmp_path):
     near, far = (each for name, each in results.items() if "Mbit/s" in name)
     assert near["models"]["hsgd"] == pytest.approx(1, abs=0.05)
     assert near["models"]["pytorch"] == pytest.approx(1.5, abs=0.08)
-    assert min(far["ms"].values()) > 1e3 * round_speed.ROUND_TRIP / 2 and len(results) == 5
+    assert min(far["ms"].values()) > 1e3 * round_speed.ROUND_TRIP / 2 and len(results) == 6
 
 
 def test_compression_saves_what_it_should_by_the_interfaces_counters():
