@@ -62,10 +62,10 @@ def long_run(steps: int, directory: Path) -> list[Usage]:
 def many_optimizers(count: int, directory: Path) -> list[Usage]:
     """After each tenth of them. Each is closed with a round in flight."""
     readings = []
-    for _ in range(10):
-        for _ in range(count // 10):
+    for tenth in range(10):
+        for at in range(count // 10):
             model, optimizer = _build()
-            _train(model, optimizer, 21, directory)
+            _train(model, optimizer, 21, directory / f"{tenth}-{at}")
             optimizer.close()
         readings.append(usage())
     return readings
