@@ -57,7 +57,7 @@ def test_one_workers_signal_pauses_all_and_changes_nothing(ranks, tmp_path):
     assert "demand response" in (tmp_path / "report.html").read_text()
 
 
-def test_a_job_follows_its_hours_and_a_stop_ends_a_pause(tmp_path):
+def test_a_job_follows_its_hours_and_a_stop_ends_a_pause(tmp_path, caplog):
     def at(seconds):
         return datetime.fromtimestamp(seconds, timezone.utc)
 
@@ -71,6 +71,9 @@ def test_a_job_follows_its_hours_and_a_stop_ends_a_pause(tmp_path):
     )
     site_jobs.train(model, optimizer, 0, 12)
     assert looks == [0, 0, 2, 4, 6, 6, 6, 8, 10, 12]
+    assert [each for each in caplog.messages if "run out" in each] == [
+        "the timetable has run out at step 10: training on"
+    ]
     hours.close()
     hsgd.Pauses(optimizer, signal=tmp_path / "pause")
     (tmp_path / "pause").touch()

@@ -27,6 +27,10 @@ def iso(time, value):
     return f"{time:%Y-%m-%d %H:%M:%S},{value}"
 
 
+def beside_utc(time, value):
+    return f"{time:%Y-%m-%d %H:%M},{iso(time.tz_convert('UTC'), value)}"
+
+
 def german(value):
     return f"{value:,.1f}".translate(str.maketrans(",.", ".,"))
 
@@ -55,6 +59,14 @@ FILES = {
     "named zone": (lines(iso, BERLIN, "Time (Europe/Berlin),g"), {}),
     "abbreviated zone": (lines(iso, BERLIN, "time_cet,g"), {}),
     "zone after each": (lines(lambda t, v: f"{t:%Y-%m-%d %H:%M %Z},{v}", BERLIN), {}),
+    "zone in one word": (lines(iso, BERLIN, "TimeCET,g"), {}),
+    "offset given": (lines(iso, TIMES + 2 * HOUR, "Time (UTC+2),g"), {"zone": "UTC+2"}),
+    "local first": (lines(beside_utc, BERLIN, "HourDK,HourUTC,CO2"), {}),
+    "local chosen": (
+        lines(beside_utc, BERLIN, "HourDK,HourUTC,CO2"),
+        {"zone": "Europe/Berlin", "time": "hourdk"},
+    ),
+    "issued first": (lines(lambda t, v: f"{t - 24 * HOUR},{iso(t, v)}", head="issued_at,t,g"), {}),
     "ends": (lines(iso, TIMES + HOUR, "Interval Ending,g"), {}),
     "end first": (lines(lambda t, v: f"{t + HOUR},{iso(t, v)}", head="end,start,g"), {}),
     "hours from one": (lines(lambda t, v: f"{t:%F},{t.hour + 1},{v}", head="Date,Hour,g"), {}),
@@ -66,7 +78,7 @@ FILES = {
 def test_every_spelling_gives_the_same_forecast(name, tmp_path):
     text, options = FILES[name]
     (path := tmp_path / "a.csv").write_text(text, newline="\r\n")
-    found = forecasts.read(path, options.get("column"), options.get("zone"))
+    found = forecasts.read(path, *map(options.get, ("column", "zone", "time")))
     assert found.times.tolist() == [each.timestamp() for each in TIMES] and found.unit == "g CO2"
     np.testing.assert_allclose(found.values, VALUES)
 
@@ -77,6 +89,13 @@ def test_every_spelling_gives_the_same_forecast(name, tmp_path):
         (lines(iso, BERLIN), "several values for 2020-10-25 02:00.*zone="),
         (lines(iso, head="Time (local),g"), "give their zone"),
         (lines(iso, head="Time (PT),g"), "give their zone"),
+        (lines(iso, head="Time (Eastern Time),g"), "give their zone"),
+        (lines(iso, head="New York time,g"), "give their zone"),
+        (lines(iso, head="HourDK,g"), "give their zone"),
+        (lines(iso, head="Time (UK),g"), "give their zone"),
+        (lines(beside_utc, BERLIN, "a,b,g"), "time=NAME, among 'a', 'b'"),
+        (lines(lambda t, v: iso(t, v).replace(".", ",")), "two uses of the comma"),
+        (lines(lambda t, v: f"{t:%F},{t.hour + 1},{v}", head="Date,Period,co2"), "times of day"),
         (lines(iso, head="datetime_beginning_ept,g"), "give their zone"),
         (lines(lambda t, v: f"{iso(t, v)},PDT", head="t,g,Time Zone"), "give their zone"),
         (lines(iso, head="t,intensity per MWh"), "no mass or currency"),
@@ -116,6 +135,22 @@ def test_what_is_ambiguous_is_named(text, shown, tmp_path):
 )
 def test_units_come_from_the_header(title, unit, factor):
     assert titles.unit_in(title) == (unit, pytest.approx(factor))
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Time",
+        "Datetime (UTC)",
+        "Date (DD/MM/YYYY HH:MM)",
+        "Time (AM/PM)",
+        "SETTLEMENT_DATE",
+        "Interval Start",
+        "Greenwich Mean Time (GMT)",
+    ],
+)
+def test_a_title_that_names_no_other_zone_means_utc(title):
+    assert titles.zone_in(title) == "UTC"
 
 
 def cheapest_of_all(costs, speeds, work, quorum, shortest):
@@ -164,13 +199,16 @@ def test_the_command(tmp_path, capsys):
     best = TIMES[VALUES[:48].argmin()]
     assert hsgd.Timetable.load(tmp_path / "h.json").hours["a"] == [(best, best + HOUR)]
     saving = 1 - (2 * VALUES[:48].min() + 5) / (2 * VALUES[0] + 5)
-    assert f"{saving:.1%} less" in capsys.readouterr().out and (tmp_path / "h.png").exists()
+    printed = capsys.readouterr().out
+    assert f"{saving:.1%} less" in printed and (tmp_path / "h.png").exists()
+    assert "times from 'Time', in UTC" in printed and "These hours are past" in printed
     for flags, shown in {
         "--deadline=9d": "must cover the 216 hours",
         "--deadline=2h --work=1B": "need 138.9 hours",
         "--deadline=2d --quorum=3": "quorum of 3",
         "--deadline=2d --slot=1s": "limit",
         "--deadline=2019-01-01": "no whole slot",
+        "--deadline=02/06/2020": "expected a time, as in",
         "--deadline=soon": "as in 90min",
     }.items():
         assert main([*job.split(), *flags.split()]) == 2

@@ -51,7 +51,7 @@ def moment(text: str) -> datetime:
 
 
 def deadline(text: str) -> datetime | timedelta:
-    return moment(text) if re.match(r"\d{4}-", text) else duration(text)
+    return moment(text) if re.match(r"\d+[-/:]|\d+\.\d+\.", text) else duration(text)
 
 
 def _scaled(text: str, units: Mapping[str, float], wanted: str, or_zero: bool = False) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from argparse import Namespace
 
 from hsgd.cli import quantities
@@ -28,13 +29,16 @@ def print_schedule(flags: Namespace) -> None:
     except (ValueError, ImportError, OSError, OverflowError) as error:
         raise UsageError(str(error)) from None
     print(*_lines(planned), f"Wrote {out} and {out.with_suffix('.png')}", sep="\n")
-    print(f"To follow it: hsgd.Pauses(optimizer, {str(out)!r}), or hsgd train --hours {out}")
+    if planned.end <= time.time():
+        print("These hours are past, so a job that follows them would never pause.")
+    else:
+        print(f"To follow it: hsgd.Pauses(optimizer, {str(out)!r}), or hsgd train --hours {out}")
 
 
 def _site(*words: str) -> tuple[str, SiteForecast]:
     options = dict(each.partition("=")[::2] for each in words[4:])
-    if len(words) < 4 or not options.keys() <= {"zone", "column"}:
-        raise UsageError("--site takes NAME FILE SPEED KILOWATTS, and then zone=... or column=...")
+    if len(words) < 4 or not options.keys() <= {"zone", "column", "time"}:
+        raise UsageError("--site takes NAME FILE SPEED KILOWATTS, and then zone=, column= or time=")
     name, file, speed, power = words[:4]
     figures = {"speed": quantities.count(speed), "kilowatts": quantities.kilowatts(power)}
     return name, SiteForecast(file, **figures, **options)  # type: ignore[arg-type]

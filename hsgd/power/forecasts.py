@@ -65,11 +65,12 @@ def from_series(series: Any, zone: str | None) -> Forecast:
         raise TypeError(
             "a forecast is a CSV file's path, or a pandas Series with an index of times"
         )
-    index = series.index if series.index.tz else series.index.tz_localize(zone or "UTC")
+    zone = spelling.for_pandas(zone or "UTC")
+    index = series.index if series.index.tz else series.index.tz_localize(zone)
     return _checked(index, series.to_numpy(float), *titles.unit_in(str(series.name)))
 
 
-def read(path: Path, column: str | None, zone: str | None) -> Forecast:
+def read(path: Path, column: str | None, zone: str | None, time: str | None = None) -> Forecast:
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(f"it is larger than the limit of {_MOST_BYTES >> 20} MiB")
     text = path.read_text("utf-8-sig", errors="replace")
@@ -88,8 +89,11 @@ def read(path: Path, column: str | None, zone: str | None) -> Forecast:
     rows = filled.loc[first:last]
     rows = rows[(rows != header).any(axis=1)]  # files that were joined repeat it
     dated = [each for each in rows if timed[each].sum() == timed[at].sum()]
-    at = min(dated, key=lambda each: titles.names_ends(header[each]))
+    at = _time_column(rows[dated], header, time, zone)
     stamps, title, used = _stamps(rows, header, at)
+    beyond = rows.loc[:, header[header != ""].index[-1] + 1 :]
+    if separator == "," and beyond.map(str.isdigit).any(axis=None):
+        raise ValueError("it has more cells than its header: does it mix two uses of the comma?")
     chosen = _value_column(rows.drop(columns=used), header, column)
     stamps, suffixes = spelling.without_zone_names(stamps)
     if zone is None and not spelling.have_offsets(stamps).any():
@@ -104,8 +108,26 @@ def read(path: Path, column: str | None, zone: str | None) -> Forecast:
     times = pd.DatetimeIndex(spelling.times_of(stamps, zone or "UTC"))
     found, ends = _checked(times, values.to_numpy(), unit, factor), titles.names_ends(title)
     note = f"column {header[chosen][:40]!r}, {found.values.mean():.4g} {unit} a kWh on average; "
-    note += f"times in {zone or 'their own zone'}" + ", each at its period's end" * ends
+    note += f"times from {header[at][:40]!r}, in {zone or 'their own zone'}"
+    note += ", each at its period's end" * ends
     return replace(found, times=found.times - found.step * ends, note=note)
+
+
+def _time_column(dated: Any, header: Any, wanted: str | None, zone: str | None) -> int:
+    def lacks_a_zone(at: int) -> bool:
+        in_title = zone is None and titles.names_utc(header[at])
+        return not (in_title or spelling.have_offsets(dated[at]).all())
+
+    found = list(dated)
+    if wanted is not None:
+        found = [at for at in found if header[at].lower() == wanted.strip().lower()]
+    found = [at for at in found if not titles.names_issue(header[at])] or found
+    found = [at for at in found if not lacks_a_zone(at)] or found
+    found = [at for at in found if not titles.names_ends(header[at])] or found
+    if not found or any(not dated[at].equals(dated[found[0]]) for at in found):
+        choices = ", ".join(repr(header[at][:40]) for at in (found or list(dated))[:12])
+        raise ValueError(f"choose its times with time=NAME, among {choices}")
+    return found[0]
 
 
 def _stamps(rows: Any, header: Any, at: int) -> tuple[Any, str, list[int]]:
@@ -125,6 +147,8 @@ def _stamps(rows: Any, header: Any, at: int) -> tuple[Any, str, list[int]]:
             from_one = "24" in rows[each].tolist()
             title = f"{title} {header[each]}" + " ending" * from_one
             return stamps + " " + rows[each] + ":00", title, [at, each]
+    if stamps.duplicated().any() and header.str.contains("(?i)period|interval").any():
+        raise ValueError("it numbers the periods of each day: add a column with their times of day")
     return stamps, title, [at]
 
 
@@ -159,8 +183,6 @@ def _value_column(rows: Any, header: Any, wanted: str | None) -> int:
     if len(found := named or numeric) != 1:
         choices = ", ".join(repr(header[at][:40]) for at in (found or list(rows))[:12])
         raise ValueError(f"choose its values with column=NAME, among {choices}")
-    if not header[found[0]] and found[0] - 1 in numeric:
-        raise ValueError("it has more cells than its header: does it mix two uses of the comma?")
     return found[0]
 
 

@@ -58,6 +58,7 @@ class Pauses(Observer):
         )
         is_file = isinstance(signal, str | os.PathLike)
         self._signal: Any = Path(signal).expanduser().absolute().exists if is_file else signal  # type: ignore[arg-type]
+        self._has_run_out = False
         self._interval = min(_LOOK_SECONDS, optimizer.timeout.total_seconds() / 4)
         self.on_global_round(finished=False)
         self._run.observers.append(self)
@@ -83,11 +84,20 @@ class Pauses(Observer):
 
     def _reason(self, finished: bool) -> str | None:
         """Polled throughout a pause, so that no connection waits long, and a death is noticed."""
-        outside = self._hours is not None and not self._hours.allows(self._site, self._clock())
+        outside = self._is_outside_its_hours()
         own = 2 if self._signal is not None and self._signal() else int(outside)
         table = self._run.poll(Operation.PAUSING, [own, not finished, self._run.interrupted])
         reason, training, interrupted = map(max, zip(*table, strict=True))
         return _REASONS[int(reason)] if training and not interrupted else None
+
+    def _is_outside_its_hours(self) -> bool:
+        if self._hours is None:
+            return False
+        now = self._clock()
+        if now >= self._hours.end and not self._has_run_out and self._run.local_workers[0] == 0:
+            self._has_run_out = True
+            _log.warning("the timetable has run out at step %d: training on", self._run.steps)
+        return not self._hours.allows(self._site, now)
 
 
 def site_in(timetable: Timetable, name: str | None) -> str:

@@ -36,6 +36,7 @@ class SiteForecast:
         kilowatts: what it draws beyond its idle power.
         column: of the file, where several hold numbers.
         zone: of times that state none, such as ``"Europe/Berlin"``. By default UTC.
+        time: the file's column of times, where it has several.
     """
 
     forecast: Any
@@ -44,6 +45,7 @@ class SiteForecast:
     kilowatts: float
     column: str | None = None
     zone: str | None = None
+    time: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("speed", self.speed)
@@ -142,7 +144,7 @@ def _forecast_of(site: SiteForecast) -> Forecast:
     from hsgd.power import forecasts
 
     if isinstance(site.forecast, str | os.PathLike):
-        return forecasts.read(Path(site.forecast).expanduser(), site.column, site.zone)
+        return forecasts.read(Path(site.forecast).expanduser(), site.column, site.zone, site.time)
     return forecasts.from_series(site.forecast, site.zone)
 
 

@@ -72,10 +72,17 @@ def _parsed(cells: Any) -> Any:
     return found.mask(pd.to_numeric(cells.str.extract(r"^\d{4}[-/.](\d+)")[0]) > 12)
 
 
+def for_pandas(zone: str) -> str:
+    """It knows UTC+2 only as +02:00."""
+    offset = re.fullmatch(r"(?i)(?:UTC|GMT)? ?([+-])(\d\d?):?(\d\d)?", zone)
+    return f"{offset[1]}{offset[2]:0>2}:{offset[3] or '00'}" if offset else zone
+
+
 def _localised(naive: Any, zone: str) -> Any:
     try:
         order = 1 if naive.iloc[0] <= naive.iloc[-1] else -1
-        return naive[::order].dt.tz_localize(zone, ambiguous="infer").dt.tz_convert("UTC")[::order]
+        local = naive[::order].dt.tz_localize(for_pandas(zone), ambiguous="infer")
+        return local.dt.tz_convert("UTC")[::order]
     except KeyError:
         raise ValueError(f"{zone!r} is no time zone: give one such as Europe/Berlin") from None
     except Exception as error:  # pandas has changed its types for these

@@ -30,11 +30,15 @@ class Timetable:
                         f"{site}'s hours from {start} to {end} need time zones, and to end later"
                     )
 
+    @property
+    def end(self) -> float:
+        """Of the last stretch of all, in seconds since 1970."""
+        return max((end.timestamp() for each in self.hours.values() for _, end in each), default=0)
+
     def allows(self, site: str, seconds: float) -> bool:
         """After the last stretch of all, every site may: what is left must still be done."""
-        ends = (end.timestamp() for each in self.hours.values() for _, end in each)
         own = (start.timestamp() <= seconds < end.timestamp() for start, end in self.hours[site])
-        return any(own) or seconds >= max(ends, default=0)
+        return any(own) or seconds >= self.end
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON, which may be edited."""

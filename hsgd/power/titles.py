@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+import zoneinfo
 
 CARBON = "g CO2"
 _GRAMS = {"g": 1.0, "kg": 1e3, "t": 1e6, "tonne": 1e6, "lb": 453.59237}
@@ -11,11 +12,20 @@ _KILOWATT_HOURS = {"k": 1.0, "m": 1e3, "g": 1e6}
 _CURRENCIES = {"€": "EUR", "£": "GBP", "$": "USD", "ct": "cents", "cent": "cents", "p": "pence"}
 _PRICE = r"price|preis|tariff|\blmp\b"
 #: Abbreviations that do not say which clock changes apply, or stand for several zones.
-_VAGUE_ZONE = r"\b(local|[ecmp][sdp]?t|[bijkh]st|[we]es?t|(a[ecw]|nz)[sd]t)\b|(utc|gmt) ?[+-]"
+_VAGUE_ZONE = r"\b([ecmp][sdp]?t|[bijkh]st|[we]es?t|(a[ecw]|nz)[sd]t)\b|(utc|gmt) ?[+-]"
+_ZONE_WORDS = r"\b(lo[ck]al|ortszeit|(east|west)ern|central|mountain|pacific|atlantic|"
+_ZONE_WORDS += r"standard|daylight|summer|prevailing)"
+#: Such as PDT, or a country's letters.
+_ZONE_LETTERS = r"\b(?!GMT)[A-Z]{2,3}T\b|(?<=[a-z][ (])\(?(?!AM|PM|HH|MM|DD|YY|ID|TO)[A-Z]{2}\b"
 
 
 def _plain(title: str) -> str:
     return unicodedata.normalize("NFKC", title).lower().replace("_", " ")
+
+
+def _spaced(title: str) -> str:
+    """HourUTC and hour_UTC have two words each."""
+    return re.sub("(?<=[a-z])(?=[A-Z])|_", " ", title)
 
 
 def names_values(title: str) -> bool:
@@ -26,19 +36,34 @@ def names_values(title: str) -> bool:
 
 def names_ends(title: str) -> bool:
     """Whether a value's time is the end of its period."""
-    title = _plain(re.sub("(?<=[a-z])(?=[A-Z])", " ", title))
+    title = _plain(_spaced(title))
     return bool(re.search(r"\b(end(e|ing)?|bis|to)\b", title)) and not re.search(
         r"\b(start|begin|von|from)", title
     )
+
+
+def names_issue(title: str) -> bool:
+    """Whether these are the times at which the values were made, and not those that they hold."""
+    made = r"\b(issue|creat|publi|updat|modifi|generated|retriev|fetch|run\b|as of)"
+    return bool(re.search(made, _plain(_spaced(title))))
+
+
+def names_utc(title: str) -> bool:
+    return bool(re.search(r"\b(utc|gmt)\b(?! ?[+-])", _plain(_spaced(title))))
 
 
 def zone_in(title: str) -> str:
     continents = "Africa|America|Asia|Atlantic|Australia|Europe|Pacific|US"
     if named := re.search(rf"\b({continents})(/[\w-]+)+", title):
         return named[0]
-    if re.search(r"\b(ces?t|mes?z)\b", _plain(title)):
+    words = _plain(_spaced(title))
+    if re.search(r"\b(ces?t|mes?z)\b", words):
         return "Europe/Brussels"
-    if re.search(_VAGUE_ZONE, _plain(title)) or re.search(r"\b(?!GMT)[A-Z]{2,3}T\b", title):
+    cities = (_plain(each.split("/")[-1]) for each in zoneinfo.available_timezones() if "/" in each)
+    spaced = " ".join(["", *re.findall("[a-z]+", words), ""])
+    names_a_place = re.search(_ZONE_WORDS, words) or any(f" {each} " in spaced for each in cities)
+    abbreviated = re.search(_VAGUE_ZONE, words) or re.search(_ZONE_LETTERS, _spaced(title))
+    if abbreviated or (names_a_place and not names_utc(title)):
         raise ValueError(
             f"its times are in {title[:40]!r}: give their zone, as in zone=Europe/Oslo"
         )
