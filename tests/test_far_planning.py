@@ -39,6 +39,11 @@ def test_a_flat_spectrum_is_planned_only_where_it_is_known_to_suit():
     assert hsgd.plan(link(600), replace(WORK, tensors=())).levels[-1].fragments == 1
 
 
+def test_an_overlap_that_may_not_pay_is_explained_in_plain_figures():
+    usual, long = (str(hsgd.plan(link(rho), WORK)) for rho in (600, 60_000))
+    assert "try both" in long and "try both" not in usual and "e+0" not in long
+
+
 def test_the_command_prices_given_levels_and_runs_no_code(capsys, tmp_path):
     flags = [
         "plan",
@@ -58,7 +63,7 @@ def test_the_command_prices_given_levels_and_runs_no_code(capsys, tmp_path):
     assert main([*flags, "--levels", "[hsgd.Level(4)]"]) == 0
     said = capsys.readouterr().out
     assert "2 s a step, 50% of it" in said and "60 steps: 2.07 minutes" in said
-    assert "or 0 models" in said and "own choice" in said and "How far to trust" in said
+    assert "rank: 0 MB" in said and "own choice" in said and "How far to trust" in said
     assert main([*flags, "--levels", "Level(4, compress=TopK(0.5), outer_optimizer='flat')"]) == 0
     assert "or 4 models" in capsys.readouterr().out  # anchor, momentum, residual and gradient
     for text in (f"[open('{tmp_path}/x', 'w')]", "[Level(", "[Level(2, group_size=1), Level(4)]"):

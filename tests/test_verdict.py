@@ -38,7 +38,7 @@ def page_of(folder, usual, slow=None):
 @pytest.mark.parametrize(
     ("usual", "slow", "limit", "advice"),
     [
-        ((0.1, 0, 0, 0.4), None, "the link", "hsgd.HSGD(inner, [hsgd.Level("),
+        ((0.1, 0, 0, 0.4), None, "the link", "hsgd.HSGD(optimizer, [hsgd.Level("),
         ((0.1, 0.1, 0, 0.001), None, "its data loading", "num_workers"),
         ((0.1, 0, 0.2, 0.001), (0.3, 0, 0, 0.001), "a straggler", "BalancedBatches"),
         ((0.1, 0, 0.2, 0.001), (0.1, 0.2, 0, 0.001), "a straggler", "num_workers"),

@@ -53,10 +53,11 @@ def _planned(run: Run) -> Advice:
         return Advice("The planner expects no other levels to do clearly better.", "", all_reduce)
     text = (
         f"With these levels, the planner expects the same loss {own.cost / best.cost:.3g} times as "
-        f"soon, with workers computing {best.utilisation:.0%} of the time:"
+        f"soon, with workers computing {best.utilisation:.0%} of the time. "
+        "Use this in place of your HSGD line:"
     )
     levels = re.sub(r"\b(?=[A-Z]\w+\()", "hsgd.", repr(best.levels))  # only hsgd is imported
-    return Advice(text, f"optimizer = hsgd.HSGD(inner, {levels}, model=model)", all_reduce)
+    return Advice(text, f"optimizer = hsgd.HSGD(optimizer, {levels}, model=model)", all_reduce)
 
 
 def _across_sites(run: Run, cause: str) -> Advice:

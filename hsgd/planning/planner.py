@@ -14,10 +14,9 @@ from hsgd.planning.memory import extra_models
 from hsgd.planning.network import UNTIMED, Model, Network
 from hsgd.planning.workload import Plan as Plan
 from hsgd.planning.workload import Workload as Workload
-from hsgd.planning.workload import duration
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level, checked_levels, is_list
-from hsgd.schedule.numbers import MOST_TIERS
+from hsgd.schedule.numbers import MOST_TIERS, duration, figure
 
 OPTIONS = "compress", "correct_drift", "overlap_steps", "outer_optimizer", "fragments"
 LONGEST, MOST_PERIOD = 512, 2**30
@@ -35,6 +34,7 @@ _MOST_CHAINS, _MOST_TRIED = 64, 25_000
 #: With more, drift is corrected on all the levels that diverge, or on none.
 _MOST_TIERS_TO_MIX = 4
 _DEPENDANTS = {"compress": {"residual_in_model": False}, "overlap_steps": {"eager": False}}
+_OVERLAP_KEPT = "  That is a rough charge for late results. A slow link is always hidden: try both."
 _TRUST = (
     "How far to trust this: times on the wire are good to about 10%, if the stated figures are.\n"
     "The steps are fitted to small models on up to 8 sites, and may be off by half: check the loss."
@@ -235,8 +235,8 @@ def _reasons(
 ) -> Iterator[str]:
     forecast = functools.partial(predict, network, workload)
     for at, (level, seconds) in enumerate(zip(chosen.levels, chosen.round_seconds, strict=True)):
-        tier, steps = network.tiers[at], seconds / workload.step_seconds
-        cost = f"at {tier.speed} a round takes {duration(seconds)}, as long as {steps:.3g} steps"
+        tier, steps = network.tiers[at], figure(seconds / workload.step_seconds)
+        cost = f"at {tier.speed} a round takes {duration(seconds)}, as long as {steps} steps"
         if network.children[at] == 1:
             cost = "it has nothing to average, and can be left out"
         elif tier.bandwidth == UNTIMED:
@@ -254,12 +254,15 @@ def _reasons(
             times = forecast(levels).cost / chosen.cost
             option = f"{name}={getattr(level, name)!r}"
             yield f"  Without {option}, the run would take {times:.2f} times as long."
+            if name == "overlap_steps" and times < 1 and best.levels == chosen.levels:
+                yield _OVERLAP_KEPT
     always = forecast(network.levels([1] * len(chosen.levels)))
     yield f"Averaging at every step would take {always.cost / chosen.cost:.2f} times as long."
     if best.levels != chosen.levels:
         yield f"The planner's own choice computes {best.utilisation:.0%} of the time: {best.levels}"
     models = chosen.memory_bytes / (4 * workload.parameters)
-    yield f"Extra memory on each rank: {chosen.memory_bytes / 1e9:.3g} GB, or {models:.2g} models."
+    memory = figure(chosen.memory_bytes / 1e6)
+    yield f"Extra memory on each rank: {memory} MB, or {models:.2f} times the model."
     steps = workload.steps or 10_000
     yield (
         f"Total time for {steps:,} steps: {duration(steps * chosen.step_seconds + last_mean)}, of "

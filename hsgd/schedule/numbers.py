@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
+
 import torch
 
 #: Where a rule has state, every tensor starts a new block, so that no scale mixes two tensors.
@@ -16,6 +18,11 @@ SITE_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """Means and state are kept in this, so that half precision is rounded once."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def figure(value: float) -> str:
+    """Three digits or more, and no exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{Decimal(f'{value:.3g}'):f}"
 
 
 def duration(seconds: float) -> str:
