@@ -17,6 +17,8 @@ from hsgd.errors import MismatchError, SyncError
 
 #: The least that a site is watched before another takes its name.
 _LEAST_WATCH = 1.5
+#: A beat and an announcement may still be on their way when their site dies.
+_POSTHUMOUS_WRITES = 2
 
 
 def beat_for(grace: float) -> float:
@@ -76,13 +78,15 @@ class Presence:
         roll.look()
         before, began = roll.authors.get(site), store.clock.now()
         taken = MismatchError(f"a live site in this run is named {site!r} already")
-        first = roll.signs([site]).get(site)
-        # A live one beats while we watch. A dead one's sign stays as it is.
-        while first and not roll.is_gone(site, _LEAST_WATCH):
-            store.pause(store.clock.now() - began, first.beat_seconds)
+        last, changes = roll.signs([site]).get(site), 0
+        # A live one goes on beating while we watch. A dead one's sign comes to rest.
+        while last and not roll.is_gone(site, _LEAST_WATCH):
+            store.pause(store.clock.now() - began, last.beat_seconds)
             roll.look()
-            if (now := roll.signs([site]).get(site)) and now != first and now.state != "left":
-                raise taken
+            if (now := roll.signs([site]).get(site)) and now != last and now.state != "left":
+                last, changes = now, changes + 1
+                if changes > _POSTHUMOUS_WRITES or roll.authors[site] != before:
+                    raise taken
         self.author = Author(site, 0 if before is None else before.job + 1)
         self._key = documents.sign_key(self.author)
         while (holder := store.write_once(self._key, sign)) is None:
