@@ -235,8 +235,8 @@ def _reasons(
 ) -> Iterator[str]:
     forecast = functools.partial(predict, network, workload)
     for at, (level, seconds) in enumerate(zip(chosen.levels, chosen.round_seconds, strict=True)):
-        tier, steps = network.tiers[at], figure(seconds / workload.step_seconds)
-        cost = f"at {tier.speed} a round takes {duration(seconds)}, as long as {steps} steps"
+        tier, worth = network.tiers[at], figure(seconds / workload.step_seconds)
+        cost = f"at {tier.speed} a round takes {duration(seconds)}, as long as {worth} steps"
         if network.children[at] == 1:
             cost = "it has nothing to average, and can be left out"
         elif tier.bandwidth == UNTIMED:
