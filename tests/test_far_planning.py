@@ -65,7 +65,9 @@ def test_the_command_prices_given_levels_and_runs_no_code(capsys, tmp_path):
     assert "2 s a step, 50% of it" in said and "60 steps: 2.07 minutes" in said
     assert "rank: 0 MB" in said and "own choice" in said and "How far to trust" in said
     assert main([*flags, "--levels", "Level(4, compress=TopK(0.5), outer_optimizer='flat')"]) == 0
-    assert "or 4 models" in capsys.readouterr().out  # anchor, momentum, residual and gradient
+    assert (
+        "or 4.00 times the model" in capsys.readouterr().out
+    )  # anchor, momentum, residual and gradient
     for text in (f"[open('{tmp_path}/x', 'w')]", "[Level(", "[Level(2, group_size=1), Level(4)]"):
         assert main([*flags, "--levels", text]) == 2
     assert not list(tmp_path.iterdir())
