@@ -118,15 +118,12 @@ def _time_column(dated: Any, header: Any, wanted: str | None, zone: str | None) 
         in_title = zone is None and titles.names_utc(header[at])
         return not (in_title or spelling.have_offsets(dated[at]).all())
 
-    found = list(dated)
-    if wanted is not None:
-        found = [at for at in found if header[at].lower() == wanted.strip().lower()]
+    found = list(dated) if wanted is None else _called(wanted, dated, header)
     found = [at for at in found if not titles.names_issue(header[at])] or found
     found = [at for at in found if not lacks_a_zone(at)] or found
     found = [at for at in found if not titles.names_ends(header[at])] or found
     if not found or any(not dated[at].equals(dated[found[0]]) for at in found):
-        choices = ", ".join(repr(header[at][:40]) for at in (found or list(dated))[:12])
-        raise ValueError(f"choose its times with time=NAME, among {choices}")
+        raise ValueError(f"choose its times with time=NAME, among {_names(found or dated, header)}")
     return found[0]
 
 
@@ -179,11 +176,19 @@ def _value_column(rows: Any, header: Any, wanted: str | None) -> int:
         raise ValueError("it has no column of numbers beside its times")
     named = [at for at in numeric if titles.names_values(header[at])]
     if wanted is not None:
-        named = numeric = [e for e in rows if header[e].lower() == wanted.strip().lower()]
+        named = numeric = _called(wanted, rows, header)
     if len(found := named or numeric) != 1:
-        choices = ", ".join(repr(header[at][:40]) for at in (found or list(rows))[:12])
+        choices = _names(found or rows, header)
         raise ValueError(f"choose its values with column=NAME, among {choices}")
     return found[0]
+
+
+def _called(name: str, columns: Any, header: Any) -> list[int]:
+    return [at for at in columns if header[at].lower() == name.strip().lower()]
+
+
+def _names(columns: Any, header: Any) -> str:
+    return ", ".join(repr(header[at][:40]) for at in list(columns)[:12])
 
 
 def _checked(times: Any, values: Any, unit: str, factor: float) -> Forecast:

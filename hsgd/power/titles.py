@@ -28,6 +28,10 @@ def _spaced(title: str) -> str:
     return re.sub("(?<=[a-z])(?=[A-Z])|_", " ", title)
 
 
+def _words(title: str) -> str:
+    return _plain(_spaced(title))
+
+
 def names_values(title: str) -> bool:
     title = _plain(title)
     is_share = re.search("percent|%|share|(low|zero).?carbon|carbon.?free", title)
@@ -36,7 +40,7 @@ def names_values(title: str) -> bool:
 
 def names_ends(title: str) -> bool:
     """Whether a value's time is the end of its period."""
-    title = _plain(_spaced(title))
+    title = _words(title)
     return bool(re.search(r"\b(end(e|ing)?|bis|to)\b", title)) and not re.search(
         r"\b(start|begin|von|from)", title
     )
@@ -45,18 +49,18 @@ def names_ends(title: str) -> bool:
 def names_issue(title: str) -> bool:
     """Whether these are the times at which the values were made, and not those that they hold."""
     made = r"\b(issue|creat|publi|updat|modifi|generated|retriev|fetch|run\b|as of)"
-    return bool(re.search(made, _plain(_spaced(title))))
+    return bool(re.search(made, _words(title)))
 
 
 def names_utc(title: str) -> bool:
-    return bool(re.search(r"\b(utc|gmt)\b(?! ?[+-])", _plain(_spaced(title))))
+    return bool(re.search(r"\b(utc|gmt)\b(?! ?[+-])", _words(title)))
 
 
 def zone_in(title: str) -> str:
     continents = "Africa|America|Asia|Atlantic|Australia|Europe|Pacific|US"
     if named := re.search(rf"\b({continents})(/[\w-]+)+", title):
         return named[0]
-    words = _plain(_spaced(title))
+    words = _words(title)
     if re.search(r"\b(ces?t|mes?z)\b", words):
         return "Europe/Brussels"
     cities = (_plain(each.split("/")[-1]) for each in zoneinfo.available_timezones() if "/" in each)
