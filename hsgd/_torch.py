@@ -46,6 +46,10 @@ def unprofiled() -> Iterator[None]:
         torch.autograd._enable_record_function(True)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def local_tensor(tensor: Tensor) -> Tensor:
     """A DTensor's own shard, or the one tensor that a wrapper holds, at no cost."""
     if type(tensor) is nn.Parameter or type(tensor) is Tensor:

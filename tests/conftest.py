@@ -42,6 +42,14 @@ def shared_by_all_workers(request, tmp_path_factory):
     forkserver.ensure_running()
 
 
+@pytest.fixture(autouse=True)
+def torch_is_left_as_it_was():
+    from tests.helpers import require_no_dispatch_mode
+
+    yield
+    require_no_dispatch_mode()
+
+
 class Ranks:
     """Eight real gloo ranks, shared by all tests and restarted only after a failure."""
 

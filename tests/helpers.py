@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hsgd import HSGD, Level
+from hsgd._torch import current_dispatch_mode
 
 TIMEOUT = timedelta(seconds=60)
 PAIRS = [Level(2, group_size=2), Level(4)]
@@ -27,7 +28,14 @@ def run_in_group(workers, function, args):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", category=FutureWarning)
         warnings.filterwarnings("error", category=DeprecationWarning, module="hsgd")
-        return function(group, *args)
+        result = function(group, *args)
+    require_no_dispatch_mode()
+    return result
+
+
+def require_no_dispatch_mode():
+    """Processes are reused, so a mode that stays would trouble some later test instead."""
+    assert current_dispatch_mode() is None, "close a monitor that has taken under three steps"
 
 
 def wrap(group, parameters, levels=PAIRS, lr=1.0, **options):

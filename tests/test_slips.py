@@ -1,5 +1,6 @@
 """A slip loses no work, and input past a limit is refused with a short message."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -174,7 +175,8 @@ def joules_with_no_launcher(group, folder):
         monitor = hsgd.Monitor(optimizer, divergence_every=None)
         push(optimizer, model[0], 1)
         counter.write_text("6000000")
-        return monitor.metrics()["joules"]
+        with contextlib.closing(optimizer):
+            return monitor.metrics()["joules"]
 
 
 def test_ranks_share_their_machines_energy_under_any_launcher(ranks, tmp_path):

@@ -43,6 +43,13 @@ def test_dispatch_modes_see_operators():
     assert set(_torch.cpu_attention_twins()) <= set(seen)
 
 
+def test_the_backward_pass_is_noticed():
+    seen, value = [_torch.in_backward()], torch.ones((), requires_grad=True)
+    value.register_hook(lambda _: seen.append(_torch.in_backward()))
+    value.sin().backward()
+    assert seen == [False, True]
+
+
 def test_profiling_is_noticed_and_can_be_suspended():
     with torch.autograd.profiler.profile() as profile:
         assert _torch.is_profiling()

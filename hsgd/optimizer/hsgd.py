@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
@@ -34,7 +33,7 @@ from hsgd.replica.buffers import BufferRule, BufferRules, renew_spectral_norms
 from hsgd.replica.rank import RankReplica
 from hsgd.replica.several import as_one, members_of
 from hsgd.replica.tensors import is_dtensor
-from hsgd.replica.weak_hook import WeakHook
+from hsgd.replica.weak_hook import attach_weakly
 from hsgd.rules.storage import Place, Storage
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level, checked_levels
@@ -285,11 +284,10 @@ class HSGD(FrontEnd, Stepper):
 
 
 def _watch_loads(model: nn.Module, engine: Engine) -> None:
-    parts = (each for each in model.modules() if list(each.parameters(False)))  # each loads alone
-    handles = [part.register_load_state_dict_pre_hook(WeakHook(engine.note_load)) for part in parts]
-    handles.append(model.register_load_state_dict_post_hook(WeakHook(engine.note_loaded)))
-    for handle in handles:
-        weakref.finalize(engine, handle.remove)
+    for part in model.modules():
+        if list(part.parameters(False)):  # each may be loaded alone
+            attach_weakly(part.register_load_state_dict_pre_hook, engine.note_load)
+    attach_weakly(model.register_load_state_dict_post_hook, engine.note_loaded)
 
 
 def _check_objects(optimizer: torch.optim.Optimizer, model: object, transport: object) -> None:

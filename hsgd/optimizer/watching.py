@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import warnings
-import weakref
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from hsgd.optimizer import siblings, wrapping
 from hsgd.replica.learners import is_stock
 from hsgd.replica.several import members_of, parameters_of
 from hsgd.replica.tensors import has_mean, local_view
-from hsgd.replica.weak_hook import WeakHook
+from hsgd.replica.weak_hook import attach_weakly
 
 #: Copies that no step is built on: SAM's way back, and Prodigy's yardstick.
 _HARMLESS = re.compile("old|prev|^p0$|exp_avg|momentum|grad")
@@ -38,8 +37,7 @@ class Watch:
         self._versions: dict[str, int] = {}
         for member in members:
             for each in (member, *(e for e in vars(member).values() if isinstance(e, Optimizer))):
-                hook = each.register_step_post_hook(WeakHook(self._on_inner_step))
-                weakref.finalize(self, hook.remove)
+                attach_weakly(each.register_step_post_hook, self._on_inner_step)
 
     def close(self) -> None:
         self._warned = True

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 
 class WeakHook:
@@ -21,3 +22,25 @@ class WeakHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeakHook, ()
+
+    @property
+    def is_dead(self) -> bool:
+        return self._method is None or self._method() is None
+
+
+def attach_weakly(register: Callable[[WeakHook], RemovableHandle], method: Any) -> RemovableHandle:
+    """The hook goes with the method's owner, or else when the next one is attached beside it."""
+    handle = register(WeakHook(method))
+    hooks = handle.hooks_dict_ref() or {}
+    for key, each in list(hooks.items()):
+        hook = getattr(each, "hook", each)  # torch wraps those for loading
+        if isinstance(hook, WeakHook) and hook.is_dead:
+            hooks.pop(key, None)
+    weakref.finalize(method.__self__, _remove_if_alone, handle)
+    return handle
+
+
+def _remove_if_alone(handle: RemovableHandle) -> None:
+    """The garbage collector may strike while torch loops over the hooks, with more to come."""
+    if len(handle.hooks_dict_ref() or ()) == 1:
+        handle.remove()

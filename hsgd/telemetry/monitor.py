@@ -146,17 +146,13 @@ class Monitor(Observer):
 
     def close(self) -> None:
         """Detach, on every worker at the same step."""
-        if self in self._run.observers:
-            self.flush()
-            self._run.observers[:] = [
-                each for each in self._run.observers if each not in (self, self._sampler)
-            ]
-            self._clock.close()
-            self.journal.close()
+        self._clock.close()
+        self._close_log()
 
     def __del__(self) -> None:
         if hasattr(self, "_clock"):
-            self.close()
+            self._clock.abandon()
+            self._close_log()
 
     @property
     def wants_gradients(self) -> bool:
@@ -198,6 +194,14 @@ class Monitor(Observer):
             self.journal.note_jump()
         elif self._autopilot is not None:  # its first levels were never used
             self._decisions_seen = len(self._autopilot.decisions) - 1
+
+    def _close_log(self) -> None:
+        if self in self._run.observers:
+            self.flush()
+            self._run.observers[:] = [
+                each for each in self._run.observers if each not in (self, self._sampler)
+            ]
+            self.journal.close()
 
     def _collect(self) -> None:
         laps, values, self._laps, self._values = self._laps, self._values, [], []

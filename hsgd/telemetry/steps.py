@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from hsgd.comm.stopwatch import Stopwatch, labelled
-from hsgd.replica.weak_hook import WeakHook
+from hsgd.replica.weak_hook import attach_weakly
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class StepClock:
         self._hooks: dict[nn.Module, Any] = {}
         for module in model.modules() if model is not None else ():
             with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks
-                self._hooks[module] = module.register_forward_pre_hook(WeakHook(self._forward))
+                self._hooks[module] = attach_weakly(module.register_forward_pre_hook, self._forward)
         self._began = time.perf_counter()
         self._inside, self._waited = stopwatch.communicating, stopwatch.waiting
         self._paused = stopwatch.paused
@@ -77,6 +77,12 @@ class StepClock:
         counted = None if self._count is None else self._count.stop()
         if counted and keep:
             self.flops = min(counted, self.flops or counted)
+        self._leave_stopped_count()
+
+    def abandon(self) -> None:
+        """What ``close`` may do from the garbage collector."""
+        if self._count is not None:
+            self._count.stop()
 
     def close(self) -> None:
         self.stop_counting(keep=False)
@@ -86,6 +92,7 @@ class StepClock:
         if self._computing:
             return
         self._computing = True
+        self._leave_stopped_count()
         if not self._told:
             watch = self._stopwatch
             inside = watch.communicating - self._inside + watch.paused - self._paused
@@ -99,6 +106,10 @@ class StepClock:
     def _start_counting(self) -> None:
         if self._count is not None and self.counting:
             self._count.start()
+
+    def _leave_stopped_count(self) -> None:
+        if self._count is not None:
+            self._count.leave_stopped()
 
     def _keep_hook(self, kept: nn.Module | None) -> None:
         for module in [each for each in self._hooks if each is not kept]:
