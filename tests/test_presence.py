@@ -6,7 +6,7 @@ from obstore.store import MemoryStore
 from hsgd import MismatchError
 from hsgd.comm.store.bucket import ObjectBucket
 from hsgd.comm.store.clock import Clock
-from hsgd.comm.store.documents import Author, Sign, sign_key
+from hsgd.comm.store.documents import Author, Heartbeat, heartbeat_key
 from hsgd.comm.store.presence import Presence
 from hsgd.comm.store.store import Store
 
@@ -25,15 +25,15 @@ class Predecessor(Clock):
     def sleep(self, seconds):
         self.time += seconds
         while self.beats and self.beats[0] <= self.time:
-            sign = Sign(token="old", beat_seconds=5, beats=int(10 * self.beats.pop(0)))
-            self.store.write(sign_key(Author("a", 0)), sign)
+            heartbeat = Heartbeat(token="old", beat_seconds=5, beats=int(10 * self.beats.pop(0)))
+            self.store.write(heartbeat_key(Author("a", 0)), heartbeat)
 
     def spawn(self, job):
         pass
 
 
 def take_the_name(clock):
-    return Presence(clock.store, "a", Sign(token="new", beat_seconds=5))
+    return Presence(clock.store, "a", Heartbeat(token="new", beat_seconds=5))
 
 
 @pytest.mark.parametrize("late", [[], [0.5], [0.5, 3]])

@@ -15,8 +15,8 @@ from torch.distributed.algorithms.model_averaging.hierarchical_model_averager im
 )
 
 from hsgd import Hierarchy, Level, TransportOptions
-from hsgd.comm import dealing
-from hsgd.comm.base import Seat
+from hsgd.comm import shard_plans
+from hsgd.comm.base import ChunkAssignment
 from hsgd.comm.tree import MAX_FAN_IN, build_tree
 from hsgd.replica.chunks import Rows, cut
 from tests import reference
@@ -170,9 +170,11 @@ def test_chunks_hold_each_value_once_and_in_order(shapes, most, strided, unit):
         for e in before
     ]
     wanted = torch.cat(padded, dim=1)
-    cuts = dealing.cut_plain(wanted.shape[1] // unit, most)
-    seats = [Seat(start * unit, stop * unit, True, True, (), None) for start, stop in cuts]
-    for seat, chunk in zip(seats, cut(tensors, seats, unit), strict=True):
+    cuts = shard_plans.cut_plain(wanted.shape[1] // unit, most)
+    assignments = [
+        ChunkAssignment(start * unit, stop * unit, True, True, (), None) for start, stop in cuts
+    ]
+    for seat, chunk in zip(assignments, cut(tensors, assignments, unit), strict=True):
         assert 0 < seat.stop - seat.start <= most * unit
         values = chunk.read_into(rows, torch.full((2, seat.stop - seat.start), torch.nan))
         assert torch.equal(values, wanted[:, seat.start : seat.stop])
@@ -216,7 +218,7 @@ def test_trees_of_large_groups_are_even_and_hold_each_worker_once(case, by_child
 
 
 def through_many_hops(group, weights):
-    with mock.patch("hsgd.comm.topography.MAX_FAN_IN", 2):
+    with mock.patch("hsgd.comm.topology.MAX_FAN_IN", 2):
         return rounds_only(group, [Level(1)], weights, TransportOptions(bucket_bytes=64))
 
 

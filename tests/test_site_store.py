@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import hsgd
 from hsgd import Level, SyncError
 from hsgd.comm.store.bucket import ObjectBucket
-from hsgd.sites import parcels
+from hsgd.sites import tensor_io
 from tests.helpers import outcome
 from tests.site_jobs import (
     Job,
@@ -69,14 +69,14 @@ def on_bytes(change):
 
 def on_values(change):
     def spoil(monkeypatch, site):
-        upload = parcels.upload
+        upload = tensor_io.upload
 
         def spoiled(store, prefix, items):
             if f"/{site}." in prefix and prefix.endswith("change.0"):
                 items = [items[0]._replace(values=change(items[0].values)), *items[1:]]
             return upload(store, prefix, items)
 
-        monkeypatch.setattr(parcels, "upload", spoiled)
+        monkeypatch.setattr(tensor_io, "upload", spoiled)
 
     return spoil
 

@@ -15,7 +15,7 @@ from hsgd import MismatchError, SyncError
 from hsgd.comm.store import documents, history
 from hsgd.comm.store.bucket import Damaged, Unreachable
 from hsgd.comm.store.closing import Terms
-from hsgd.comm.store.documents import File, Offer, Run, Sign, Snapshot, next_round
+from hsgd.comm.store.documents import Contribution, File, Heartbeat, RunSpec, Snapshot, next_round
 from hsgd.comm.store.member import Member
 from hsgd.comm.store.presence import beat_for
 from hsgd.comm.store.store import Store
@@ -185,12 +185,12 @@ class Job:
         self.sleep(self.upload_seconds)
         return self._written(next_round(self.last), "part", self.pending)
 
-    def check(self, offers):
-        return [self._fault(each) for each in offers]
+    def check(self, contributions):
+        return [self._fault(each) for each in contributions]
 
-    def _fault(self, offer):
+    def _fault(self, contribution):
         try:
-            self.fetched[offer.token] = self._read(offer.files)
+            self.fetched[contribution.token] = self._read(contribution.files)
         except Damaged as error:
             return str(error)
 
@@ -230,10 +230,12 @@ class Job:
             self.world.closed_at.setdefault(self.last.round, self.world.now)
 
     def join(self):
-        own = Run(id=self.token, rule={}, tensors=[], base=[], start=Snapshot([]))
+        own = RunSpec(id=self.token, rule={}, tensors=[], base=[], start=Snapshot([]))
         run = history.read_run(self.store) or history.found(self.store, own)
-        sign = Sign(token=self.token, beat_seconds=beat_for(GRACE))
-        self.member = Member(self.store, run, self.name, sign, Terms(self.world.quorum, GRACE, 4))
+        heartbeat = Heartbeat(token=self.token, beat_seconds=beat_for(GRACE))
+        self.member = Member(
+            self.store, run, self.name, heartbeat, Terms(self.world.quorum, GRACE, 4)
+        )
         self.member.catch_up(None, False, self._load, self._replay)
         self._settled()
 
@@ -251,8 +253,8 @@ class Job:
             self.die()
 
     def _round(self):
-        offer = Offer(site=self.name, token=self.token, kind="change", weight=1.0)
-        record = self.member.exchange(self.last, offer, self)
+        contribution = Contribution(site=self.name, token=self.token, kind="change", weight=1.0)
+        record = self.member.exchange(self.last, contribution, self)
         if record is None or record.part_of(self.name):
             self.pending = []
         if record is not None and any(each.token == self.token for each in record.parts):

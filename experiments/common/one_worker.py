@@ -11,7 +11,7 @@ from hsgd.cli.tasks import TASKS, Task
 
 def task_from_flags(*words: object) -> Task:
     flags = build_parser().parse_args(["train", "--workers=1", *map(str, words)])
-    settings.settle_model(flags)
-    settings.settle_task(flags, announce=False)
+    settings.resolve_model(flags)
+    settings.resolve_task(flags, announce=False)
     torch.manual_seed(flags.seed)
     return TASKS[flags.task](inputs.open_cube(flags), flags, 0, None)

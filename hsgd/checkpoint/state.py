@@ -23,8 +23,8 @@ from hsgd.checkpoint.tree import Parts, Piece, piece_of
 from hsgd.engine.front import find_front_end
 from hsgd.errors import CheckpointError
 from hsgd.replica.buffers import BufferRules
-from hsgd.replica.roster import is_frozen
 from hsgd.replica.several import kind_of
+from hsgd.replica.synced import is_frozen
 from hsgd.replica.tensors import is_dtensor, local_view, plain_parts
 
 if TYPE_CHECKING:
@@ -62,8 +62,8 @@ class LiveState:
         """By their names in the model's state dict."""
         replica, rules = self.optimizer.replica, self._buffer_rules()
         replica.payload()
-        enrolled = replica.roster.enrolled
-        moving = {id(enrolled[slot]) for slot in replica.roster.moving()}
+        enrolled = replica.synced.enrolled
+        moving = {id(enrolled[slot]) for slot in replica.synced.moving()}
         return {
             name: each
             for name, each in self.model.state_dict(keep_vars=True).items()

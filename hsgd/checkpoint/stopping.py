@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from hsgd.comm.background import within
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.engine.front import front_end_of
 from hsgd.engine.observers import Observer
 from hsgd.errors import SyncError

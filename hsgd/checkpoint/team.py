@@ -12,9 +12,9 @@ import torch
 from hsgd.checkpoint.frozen import FrozenStore
 from hsgd.checkpoint.tree import Packer, unpack
 from hsgd.claims import Claim
-from hsgd.comm.crew import Crew
-from hsgd.comm.meeting import on_all
-from hsgd.engine.observers import SavedRun
+from hsgd.comm.control_group import ControlGroup
+from hsgd.comm.handshake import on_all
+from hsgd.engine.observers import CheckpointedRun
 from hsgd.errors import CheckpointError
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def team_of(optimizer: Any) -> Team:
 class Team:
     """It has connections of its own, so that a save can run in the background."""
 
-    def __init__(self, run: SavedRun) -> None:
+    def __init__(self, run: CheckpointedRun) -> None:
         groups = run.replicas.shard_groups()
         self.worker, self.shard = run.local_workers[0], [group.rank() for group in groups]
         self.name = f"worker {self.worker}" + (f", shard {self.shard}" if groups else "")
@@ -48,8 +48,8 @@ class Team:
         #: Waits for the last save.
         self.running: Callable[[], object] | None = None
         connections = run.connect(f"the first save or load, at step {run.steps},")
-        self._crew = Crew(connections, [self.worker, *self.shard])
-        self.gather = self._crew.gather
+        self._control = ControlGroup(connections, [self.worker, *self.shard])
+        self.gather = self._control.gather
 
     def together(self, job: Callable[[], T], what: str, step: int) -> list[T]:
         """Every rank's result of ``job``. If it fails on one, it fails on all."""
@@ -87,7 +87,7 @@ class Team:
             }
         )
         if self._workers > 1:
-            self._crew.pass_down(tensors.values(), what, step)
+            self._control.pass_down(tensors.values(), what, step)
         return made[0] if made else unpack(tree, tensors.__getitem__)
 
     def rest(self) -> None:
@@ -99,4 +99,4 @@ class Team:
     def close(self) -> None:
         self.rest()
         self.claim = None
-        self._crew.close()
+        self._control.close()

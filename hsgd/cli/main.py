@@ -70,10 +70,10 @@ def _check(flags: Namespace) -> bool:
 
 def _train(flags: Namespace) -> bool:
     leader = not ranks.launched() or os.environ["RANK"] == "0"
-    settings.settle_sites(flags)
-    settings.settle_hierarchy(flags, ranks.launched())
-    settings.settle_model(flags)
-    settings.settle_hours(flags)
+    settings.resolve_sites(flags)
+    settings.resolve_hierarchy(flags, ranks.launched())
+    settings.resolve_model(flags)
+    settings.resolve_hours(flags)
     processes = flags.workers * flags.model_parallel
     devices.require(flags.device, ranks.on_this_machine(processes))
     if flags.resume and flags.out is None:
@@ -81,7 +81,7 @@ def _train(flags: Namespace) -> bool:
     flags.resume |= (
         flags.out is not None and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     )
-    settings.settle_task(flags, announce=leader)
+    settings.resolve_task(flags, announce=leader)
     if leader:
         flags.out, _claim = settings.output_folder(flags.out, flags.resume)
     return ranks.run(train, flags, processes)

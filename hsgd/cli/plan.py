@@ -12,7 +12,7 @@ from hsgd.cli.level_text import read_levels
 from hsgd.planning import from_log
 from hsgd.planning.network import Network
 from hsgd.planning.planner import Workload, plan
-from hsgd.telemetry.run import Run, read_run
+from hsgd.telemetry.run import RunLog, read_run
 
 _BYTES_IN_A_MEGABIT = 125_000
 _MANY_LAYERS_FROM = 10**7
@@ -51,7 +51,7 @@ def print_plan(flags: Namespace) -> None:
         print(f"{why}, so the workers' data is taken to be alike: see --divergence.")
 
 
-def _network(flags: Namespace, run: Run | None) -> Network:
+def _network(flags: Namespace, run: RunLog | None) -> Network:
     speeds = flags.megabits and [each * _BYTES_IN_A_MEGABIT for each in flags.megabits]
     if flags.tree:
         if not 0 < len(speeds or ()) <= len(flags.tree):
@@ -71,7 +71,7 @@ def _network(flags: Namespace, run: Run | None) -> Network:
     return network if flags.coding_ns is None else Network(network.tiers, flags.coding_ns / 1e9)
 
 
-def _figures(flags: Namespace, run: Run | None) -> dict[str, Any]:
+def _figures(flags: Namespace, run: RunLog | None) -> dict[str, Any]:
     figures = {} if run is None else from_log.workload_figures(run)
     if flags.tree:  # a divergence belongs to the groups in which it was measured
         figures.pop("divergence", None)

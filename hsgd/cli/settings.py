@@ -27,7 +27,7 @@ LOG_NAME = log_name(0)
 _MOST_PROCESSES = 1024
 
 
-def settle_sites(flags: Namespace) -> None:
+def resolve_sites(flags: Namespace) -> None:
     given = [each is not None for each in (flags.store, flags.site, flags.quorum)]
     if any(given) and not all(given):
         raise UsageError("to join a run across sites, give all of --store, --site and --quorum")
@@ -44,7 +44,7 @@ def sites_from(flags: Namespace) -> Sites | None:
     return Sites(flags.store, flags.site, quorum=flags.quorum, grace=timedelta(seconds=flags.grace))
 
 
-def settle_hierarchy(flags: Namespace, world_size: int | None) -> None:
+def resolve_hierarchy(flags: Namespace, world_size: int | None) -> None:
     ranks_each = flags.model_parallel
     flags.workers = flags.workers or (max(world_size // ranks_each, 1) if world_size else 4)
     if world_size not in (None, flags.workers * ranks_each):
@@ -70,7 +70,7 @@ def settle_hierarchy(flags: Namespace, world_size: int | None) -> None:
         raise UsageError(str(error)) from None
 
 
-def settle_hours(flags: Namespace) -> None:
+def resolve_hours(flags: Namespace) -> None:
     try:
         if flags.hours is not None:
             site_in(Timetable.load(flags.hours), flags.site)
@@ -78,7 +78,7 @@ def settle_hours(flags: Namespace) -> None:
         raise UsageError(f"--hours: {error}") from None
 
 
-def settle_model(flags: Namespace) -> None:
+def resolve_model(flags: Namespace) -> None:
     flags.partitions = flags.partitions or flags.model_parallel
     if flags.dim % flags.heads:
         raise UsageError(f"--heads {flags.heads} must divide --dim {flags.dim}")
@@ -90,7 +90,7 @@ def settle_model(flags: Namespace) -> None:
         raise UsageError(f"--partitions must be at least --model-parallel {flags.model_parallel}")
 
 
-def settle_task(flags: Namespace, announce: bool) -> None:
+def resolve_task(flags: Namespace, announce: bool) -> None:
     """Builds the cache, so that bad data is reported before any worker starts."""
     if flags.data is None:
         flags.data = ["indian-pines" if scenes.has_indian_pines() else "synthetic"]

@@ -32,15 +32,15 @@ def print_status(flags: Namespace) -> None:
 def _status(address: str, watch: float | None) -> str:
     from hsgd.comm.store.documents import next_round, turns_after
     from hsgd.comm.store.history import History
-    from hsgd.comm.store.presence import Roll
+    from hsgd.comm.store.presence import PeerTable
     from hsgd.sites.reading import open_run
 
     store, run = open_run(address, 30.0)
-    roll, began = Roll(store), time.monotonic()
-    roll.look()
-    first = roll.signs(roll.authors)
+    peers, began = PeerTable(store), time.monotonic()
+    peers.look()
+    first = peers.heartbeats(peers.authors)
     # Clocks may differ, so the only way to know that a site is alive is to see it beat.
-    silent = {site for site, sign in first.items() if sign.state != "left"}
+    silent = {site for site, heartbeat in first.items() if heartbeat.state != "left"}
     limit = (
         2 * max((first[site].beat_seconds for site in silent), default=0)
         if watch is None
@@ -48,21 +48,23 @@ def _status(address: str, watch: float | None) -> str:
     )
     while silent and time.monotonic() - began < limit:
         time.sleep(min(limit / 8, 0.5))
-        roll.look()
-        silent = {site for site, sign in roll.signs(silent).items() if sign == first[site]}
+        peers.look()
+        silent = {
+            site for site, heartbeat in peers.heartbeats(silent).items() if heartbeat == first[site]
+        }
     last = History(store, run).follow(None, False, lambda _: None, lambda _: None)
     rows = [_COLUMNS]
-    for site, sign in sorted(roll.signs(roll.authors).items()):
+    for site, heartbeat in sorted(peers.heartbeats(peers.authors).items()):
         late = last.lateness.get(site) if last else None
-        contributed = last.round if last and late is not None else sign.contributed
-        figures = sign.missed, f"{sign.weight:g}", sign.workers, sign.period
+        contributed = last.round if last and late is not None else heartbeat.contributed
+        figures = heartbeat.missed, f"{heartbeat.weight:g}", heartbeat.workers, heartbeat.period
         rows.append(
             (
                 site,
-                "silent" if site in silent and limit else sign.state,
+                "silent" if site in silent and limit else heartbeat.state,
                 "-" if contributed is None else str(contributed),
                 *map(str, figures),
-                f"{1 / sign.step_seconds:.3g}" if sign.step_seconds else "-",
+                f"{1 / heartbeat.step_seconds:.3g}" if heartbeat.step_seconds else "-",
                 "-" if late is None else f"{late:.2f}",
             )  # type: ignore[arg-type]
         )

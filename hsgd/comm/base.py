@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from hsgd.comm.meeting import Attendance, Header
+from hsgd.comm.handshake import Header, Participants
 from hsgd.comm.stopwatch import Stopwatch
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.errors import SyncError
@@ -26,7 +26,7 @@ from hsgd.schedule.numbers import BLOCK
 
 T = TypeVar("T")
 #: It yields the ticks to pause for, which must be the same on all members.
-Journey = Generator[int, None, T]
+ChunkTask = Generator[int, None, T]
 
 
 class Form(NamedTuple):
@@ -37,20 +37,20 @@ class Form(NamedTuple):
     device: torch.device
 
 
-class Seat(NamedTuple):
+class ChunkAssignment(NamedTuple):
     """The values ``start:stop`` of a flat model, and who looks after them."""
 
     start: int
     stop: int
     #: Whether this process does.
-    keeps: bool
-    owns: bool
-    keepers: tuple[int, ...]
+    holds: bool
+    is_root: bool
+    holders: tuple[int, ...]
     #: ``None`` if the keepers swap their values, and each works out the result itself.
-    owner: int | None
+    root: int | None
 
 
-class Grain(NamedTuple):
+class Constraints(NamedTuple):
     """What a level's rules ask of the chunks and their holders."""
 
     #: Unless so, first members hold all state.
@@ -58,26 +58,28 @@ class Grain(NamedTuple):
     #: The places at which it may be cut, in rising order; by default, at any block.
     cuts: Sequence[int] | None = None
     #: Stretches that one member must hold whole, each up to the next: their starts and costs.
-    bundles: Sequence[tuple[int, int]] = ()
+    unsplittable: Sequence[tuple[int, int]] = ()
 
     def cut(self, size: int, count: int) -> list[tuple[int, int]]:
         """Into about ``count`` chunks."""
         starts = [start for start, _ in even_cuts(size, count, BLOCK)]
         if self.cuts is not None:
             starts = [self.cuts[bisect.bisect_right(self.cuts, each) - 1] for each in starts]
-        return list(itertools.pairwise(sorted({*starts, *(at for at, _ in self.bundles), size})))
+        return list(
+            itertools.pairwise(sorted({*starts, *(at for at, _ in self.unsplittable), size}))
+        )
 
 
-class Deal(NamedTuple):
+class ShardPlan(NamedTuple):
     """A flat model, cut into chunks and dealt to the members of a group."""
 
     #: "children": the members of each child hold the same values, and only keepers send theirs.
     way: Literal["children", "tiered", "flat"]
-    seats: Sequence[Seat]
+    assignments: Sequence[ChunkAssignment]
     #: Of a deal for state: what gives the same deal again.
-    chunks: int = 0
+    chunk_count: int = 0
     #: For each of the grain's bundles, whether this process holds it.
-    bundles: Sequence[bool] = ()
+    held_ranges: Sequence[bool] = ()
 
 
 class Mean(Protocol):
@@ -98,22 +100,22 @@ class Path(Protocol):
     ignores what it gets. Values are (rows, size), with a row for each local sender.
     """
 
-    def merge(self, values: Tensor, form: Form, mean: Mean) -> Journey[Any]:
+    def inner_reduce(self, values: Tensor, form: Form, mean: Mean) -> ChunkTask[Any]:
         """From the members of each child, their mean to its keeper."""
 
-    def mean(self, values: Any, form: Form, mean: Mean) -> Journey[Any]:
+    def mean(self, values: Any, form: Form, mean: Mean) -> ChunkTask[Any]:
         """From the keepers, their mean to the owner."""
 
-    def collect(self, wire: Any, form: Form) -> Journey[list[Tensor]]:
+    def gather(self, wire: Any, form: Form) -> ChunkTask[list[Tensor]]:
         """From the contributing keepers, their bytes to the owner. Use them before pausing."""
 
     def first(self, values: Any) -> Any:
         """In place of a mean: the values of the group's first worker, if that is the owner."""
 
-    def spread(self, values: Any, form: Form) -> Journey[Any]:
+    def broadcast(self, values: Any, form: Form) -> ChunkTask[Any]:
         """From the owner to the keepers."""
 
-    def share(self, values: Any, form: Form) -> Journey[Tensor]:
+    def inner_broadcast(self, values: Any, form: Form) -> ChunkTask[Tensor]:
         """From each keeper to the members of its child."""
 
 
@@ -136,29 +138,38 @@ class Communicator(Protocol):
     def due(self, step: int) -> tuple[Group, ...]:
         """The outermost groups with a local worker that hold a round after ``step``."""
 
-    def meet(self, groups: Sequence[Group], header: Header) -> Attendance:
+    def handshake(self, groups: Sequence[Group], header: Header) -> Participants:
         """Exchange headers. Raises ``SyncError`` unless the members came for the same thing."""
 
     def gather(self, group: Group, value: Any) -> list[Any]:
-        """A small JSON value from each process that has a member. Follows ``meet``."""
+        """A small JSON value from each process that has a member. Follows ``handshake``."""
 
-    def deal(self, group: Group, size: int, itemsize: int, to_first: bool = False) -> Deal:
-        """For values with no state: whatever suits the links just now. Follows ``meet``."""
+    def plan(self, group: Group, size: int, itemsize: int, to_first: bool = False) -> ShardPlan:
+        """For values with no state: whatever suits the links just now. Follows ``handshake``."""
 
-    def deal_state(
-        self, hierarchy: Hierarchy, group: Group, form: Form, grain: Grain, count: int | None
-    ) -> Deal:
+    def plan_state(
+        self,
+        hierarchy: Hierarchy,
+        group: Group,
+        form: Form,
+        constraints: Constraints,
+        count: int | None,
+    ) -> ShardPlan:
         """For values whose state stays with its holders, so in ``count`` chunks if it was so
         before. Local.
         """
 
     def paths(
-        self, groups: Sequence[Group], deal: Deal, bytes_each: float, left_out: Collection[int] = ()
+        self,
+        groups: Sequence[Group],
+        plan: ShardPlan,
+        bytes_each: float,
+        left_out: Collection[int] = (),
     ) -> Sequence[Path]:
         """One for each seat. The workers ``left_out`` contribute nothing, and get the result."""
 
-    def stream(self, journeys: Iterable[Journey[None]]) -> None:
-        """Take all to their ends. Follows ``meet``."""
+    def stream(self, tasks: Iterable[ChunkTask[None]]) -> None:
+        """Take all to their ends. Follows ``handshake``."""
 
     def empty(self, rows: int, form: Form) -> Tensor:
         """Working space for one chunk."""
@@ -184,25 +195,25 @@ class Communicator(Protocol):
         """Release connections and buffers."""
 
 
-def interleave(journeys: Iterable[Journey[None]], after_turn: Callable[[], object]) -> None:
+def interleave(tasks: Iterable[ChunkTask[None]], after_turn: Callable[[], object]) -> None:
     """One journey sets out at each tick. All members walk the same ticks in the same order, so
     both ends of a message have posted it before either waits for it: no deadlock.
     """
-    paused: defaultdict[int, list[Journey[None]]] = defaultdict(list)
+    paused: defaultdict[int, list[ChunkTask[None]]] = defaultdict(list)
 
-    def advance(tick: int, *setting_out: Journey[None]) -> None:
-        for journey in (*paused.pop(tick, ()), *setting_out):
-            if pause := next(journey, 0):
-                paused[tick + pause].append(journey)
+    def advance(tick: int, *setting_out: ChunkTask[None]) -> None:
+        for task in (*paused.pop(tick, ()), *setting_out):
+            if pause := next(task, 0):
+                paused[tick + pause].append(task)
             after_turn()
 
-    for tick, journey in enumerate(journeys):
-        advance(tick, journey)
+    for tick, task in enumerate(tasks):
+        advance(tick, task)
     while paused:
         advance(min(paused))
 
 
-def at_once(value: T) -> Journey[T]:
+def at_once(value: T) -> ChunkTask[T]:
     """A step that needs no message."""
     yield from ()
     return value

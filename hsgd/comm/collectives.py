@@ -18,7 +18,7 @@ from torch import Tensor
 
 from hsgd._torch import new_backend
 from hsgd.comm.background import within
-from hsgd.comm.base import Form, Journey, Mean
+from hsgd.comm.base import ChunkTask, Form, Mean
 from hsgd.comm.failures import PeerLost
 from hsgd.comm.keepalive import keeping_alive
 from hsgd.schedule.numbers import sum_dtype
@@ -124,7 +124,7 @@ class CollectiveHop:
         own = weights.get(collectives.worker, 0.0)
         self._share = own and own / sum(weights.values())
 
-    def up(self, values: Any, form: Form, mean: Mean) -> Journey[Any]:
+    def up(self, values: Any, form: Form, mean: Mean) -> ChunkTask[Any]:
         """A plain sum would change values that are equal on all, so they sum differences."""
         collectives, wide = self._collectives, sum_dtype(form.dtype)
         if len(self._members) == 1 or not self._heard:
@@ -144,7 +144,7 @@ class CollectiveHop:
         result = reference if len(self._heard) == 1 else mean.total(reference, deviation)
         return result.to(form.device)
 
-    def down(self, values: Any, form: Form) -> Journey[Any]:
+    def down(self, values: Any, form: Form) -> ChunkTask[Any]:
         if self._root is None:
             return values
         if len(self._members) == 1:

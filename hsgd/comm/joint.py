@@ -62,4 +62,4 @@ def on_wholes(
                 part = pass_on(own[rank] if own else shards[key], root, rank, shapes[key][rank])
                 if rank == me:
                     shards[key].copy_(part)
-        link.settle()
+        link.end_operation()

@@ -104,7 +104,7 @@ class Link:
         if self.neighbours is not None:
             self.neighbours.release()
 
-    def settle(self) -> None:
+    def end_operation(self) -> None:
         """Ends an operation. Only now may we ask for more: a peer that has sent its last may have
         gone, and the error of asking it would take its unread messages along.
         """

@@ -11,8 +11,17 @@ import torch
 from torch import Tensor
 
 from hsgd.comm.background import in_background
-from hsgd.comm.base import Deal, Form, Grain, Journey, Mean, Seat, at_once, interleave
-from hsgd.comm.meeting import Attendance, Header
+from hsgd.comm.base import (
+    ChunkAssignment,
+    ChunkTask,
+    Constraints,
+    Form,
+    Mean,
+    ShardPlan,
+    at_once,
+    interleave,
+)
+from hsgd.comm.handshake import Header, Participants
 from hsgd.comm.stopwatch import Stopwatch
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.errors import SyncError
@@ -55,11 +64,11 @@ class MemoryCommunicator:
             self._due[phase] = self.hierarchy.due(phase)
         return self._due[phase]
 
-    def meet(self, groups: Sequence[Group], header: Header) -> Attendance:
+    def handshake(self, groups: Sequence[Group], header: Header) -> Participants:
         if header.finished_after is None and not header.nonfinite:
-            return Attendance({}, ())
+            return Participants({}, ())
         members = {worker for group in groups for worker in group.workers}
-        return Attendance(
+        return Participants(
             {} if header.finished_after is None else dict.fromkeys(members, header.finished_after),
             tuple(worker for worker in header.nonfinite if worker in members),
         )
@@ -67,30 +76,43 @@ class MemoryCommunicator:
     def gather(self, group: Group, value: Any) -> list[Any]:
         return [value]
 
-    def deal(self, group: Group, size: int, itemsize: int, to_first: bool = False) -> Deal:
-        return Deal("flat", self._seats(size, len(self.local_workers), None, Grain()))
+    def plan(self, group: Group, size: int, itemsize: int, to_first: bool = False) -> ShardPlan:
+        return ShardPlan(
+            "flat", self._assignments(size, len(self.local_workers), None, Constraints())
+        )
 
-    def deal_state(
-        self, hierarchy: Hierarchy, group: Group, form: Form, grain: Grain, count: int | None
-    ) -> Deal:
+    def plan_state(
+        self,
+        hierarchy: Hierarchy,
+        group: Group,
+        form: Form,
+        constraints: Constraints,
+        count: int | None,
+    ) -> ShardPlan:
         children = len(hierarchy.children(group))
         swap = hierarchy.levels[group.level].sends_changes and children <= 2
-        seats = self._seats(form.size, children, None if swap else 0, grain)
-        return Deal("children", seats, len(seats), [True] * len(grain.bundles))
+        assignments = self._assignments(form.size, children, None if swap else 0, constraints)
+        return ShardPlan(
+            "children", assignments, len(assignments), [True] * len(constraints.unsplittable)
+        )
 
     def paths(
-        self, groups: Sequence[Group], deal: Deal, bytes_each: float, left_out: Collection[int] = ()
+        self,
+        groups: Sequence[Group],
+        plan: ShardPlan,
+        bytes_each: float,
+        left_out: Collection[int] = (),
     ) -> Sequence[_MemoryPath]:
-        key = tuple(groups), deal.way
+        key = tuple(groups), plan.way
         if left_out or key not in self._paths:
             weights = [0.0 if w in left_out else each for w, each in enumerate(self.weights)]
-            children = self.hierarchy.children(groups[0]) if deal.way == "children" else None
+            children = self.hierarchy.children(groups[0]) if plan.way == "children" else None
             path = _MemoryPath([group.workers for group in groups], children, weights)
-            return [path if left_out else self._paths.setdefault(key, path)] * len(deal.seats)
-        return [self._paths[key]] * len(deal.seats)
+            return [path if left_out else self._paths.setdefault(key, path)] * len(plan.assignments)
+        return [self._paths[key]] * len(plan.assignments)
 
-    def stream(self, journeys: Iterable[Journey[None]]) -> None:
-        interleave(journeys, lambda: None)
+    def stream(self, tasks: Iterable[ChunkTask[None]]) -> None:
+        interleave(tasks, lambda: None)
 
     def empty(self, rows: int, form: Form) -> Tensor:
         return torch.empty(rows, form.size, dtype=form.dtype, device=form.device)
@@ -120,9 +142,13 @@ class MemoryCommunicator:
     def close(self) -> None:
         self._paths.clear()
 
-    def _seats(self, size: int, rows: int, owner: int | None, grain: Grain) -> list[Seat]:
+    def _assignments(
+        self, size: int, rows: int, root: int | None, constraints: Constraints
+    ) -> list[ChunkAssignment]:
         count = math.ceil(size / max(self._chunk // rows, _NARROWEST_CHUNK))
-        return [Seat(*cut, True, True, (0,), owner) for cut in grain.cut(size, count)]
+        return [
+            ChunkAssignment(*cut, True, True, (0,), root) for cut in constraints.cut(size, count)
+        ]
 
 
 class _MemoryPath:
@@ -145,22 +171,22 @@ class _MemoryPath:
             totals = [sum(weights[worker] for worker in child) for child in children]
             self._top = _Families([range(len(children))], totals)
 
-    def merge(self, values: Tensor, form: Form, mean: Mean) -> Journey[Tensor]:
+    def inner_reduce(self, values: Tensor, form: Form, mean: Mean) -> ChunkTask[Tensor]:
         return at_once(self._inner.means(values, mean) if self._by_children else values)
 
-    def mean(self, values: Tensor, form: Form, mean: Mean) -> Journey[Tensor]:
+    def mean(self, values: Tensor, form: Form, mean: Mean) -> ChunkTask[Tensor]:
         return at_once(self._top.means(values, mean))
 
-    def collect(self, wire: Tensor, form: Form) -> Journey[list[Tensor]]:
+    def gather(self, wire: Tensor, form: Form) -> ChunkTask[list[Tensor]]:
         return at_once([wire])
 
     def first(self, values: Tensor) -> Tensor:
         return values[[family[0] for family in self._top.families]]
 
-    def spread(self, values: Tensor, form: Form) -> Journey[Tensor]:
+    def broadcast(self, values: Tensor, form: Form) -> ChunkTask[Tensor]:
         return at_once(values if len(values) == 1 else values[self._top.family_of_row])
 
-    def share(self, values: Tensor, form: Form) -> Journey[Tensor]:
+    def inner_broadcast(self, values: Tensor, form: Form) -> ChunkTask[Tensor]:
         return at_once(values)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from hsgd.comm.dealing import CPU_CHUNK_BYTES
+from hsgd.comm.shard_plans import CPU_CHUNK_BYTES
 
 #: Below this many bytes a second the link is the limit, and the flat algorithm only sends more.
 _FAST_LINK = 150e6

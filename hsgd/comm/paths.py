@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hsgd.comm.base import Form, Journey, Mean, Seat
+from hsgd.comm.base import ChunkAssignment, ChunkTask, Form, Mean
 from hsgd.comm.collectives import CollectiveHop, Collectives
 from hsgd.comm.link import Link
 from hsgd.comm.tree import Node
@@ -19,7 +19,7 @@ _NEAR_LAG = 2
 
 
 @dataclass(frozen=True)
-class Terrain:
+class RouteConfig:
     """What the paths of one deal have in common."""
 
     link: Link
@@ -30,7 +30,7 @@ class Terrain:
     #: Of every worker; 0 if it is left out.
     weights: Sequence[float]
     #: Whether collectives may also join the tree's children.
-    one_site: bool
+    one_domain: bool
     lag: int
     #: Whether to round alike on any machine, since more than one worker may take the same mean.
     alike: bool
@@ -52,7 +52,7 @@ class MessageHop:
 
     def __init__(
         self,
-        terrain: Terrain,
+        route: RouteConfig,
         sources: dict[int, Node],
         collectors: tuple[int, ...],
         lag: int,
@@ -60,18 +60,18 @@ class MessageHop:
         may_be_mixed: bool = True,
     ) -> None:
         """``shape`` orders the arithmetic, if that is not the sources' own order."""
-        self._link, self._lag, me = terrain.link, lag, terrain.me
+        self._link, self._lag, me = route.link, lag, route.me
         self._me, self._collects = me, me in collectors
-        self._weights = {w: weight for w, n in sources.items() if (weight := terrain.weight(n))}
-        self._mixed = {w for w, node in sources.items() if may_be_mixed and terrain.is_mixed(node)}
+        self._weights = {w: weight for w, n in sources.items() if (weight := route.weight(n))}
+        self._mixed = {w for w, node in sources.items() if may_be_mixed and route.is_mixed(node)}
         self._targets = [w for w in collectors if w != me and me in self._weights]
         self._senders = [w for w in self._weights if w != me and self._collects]
         self._followers = [w for w in sources if w != me and self._collects]
         self._leader = [w for w in collectors if not self._collects and me in sources]
-        self._swaps, self._alike = len(collectors) > 1, terrain.alike
+        self._swaps, self._alike = len(collectors) > 1, route.alike
         self._shape = shape or Node((), tuple(Node((worker,)) for worker in sources))
 
-    def collect(self, values: Any, form: Form) -> Journey[dict[int, Tensor]]:
+    def gather(self, values: Any, form: Form) -> ChunkTask[dict[int, Tensor]]:
         wide = form._replace(dtype=sum_dtype(form.dtype))
         expected = [(w, wide if w in self._mixed else form) for w in self._senders]
         ticket = self._link.post(values, self._targets, expected)
@@ -79,14 +79,14 @@ class MessageHop:
         heard = dict(zip(self._senders, self._link.wait(ticket, borrow=True), strict=True))
         return {w: heard.get(w, values) for w in self._weights if self._collects}
 
-    def up(self, values: Any, form: Form, mean: Mean) -> Journey[Any]:
-        parts = yield from self.collect(values, form)
+    def up(self, values: Any, form: Form, mean: Mean) -> ChunkTask[Any]:
+        parts = yield from self.gather(values, form)
         if len(parts) > 1:
             return self._merged(self._shape, parts, form, mean)[0]
         lone = next(iter(parts.values()), None)
         return lone if lone is None or lone is values else lone.clone()  # it is only borrowed
 
-    def down(self, values: Any, form: Form) -> Journey[Any]:
+    def down(self, values: Any, form: Form) -> ChunkTask[Any]:
         if self._collects and values.dtype != form.dtype and self._followers:
             values = self._link.scratch.empty(1, form).copy_(values)
         if self._swaps:
@@ -116,49 +116,51 @@ class MessageHop:
 class RankPath:
     """``Path`` for one rank."""
 
-    def __init__(self, terrain: Terrain, seat: Seat) -> None:
-        tree, collectives, flat = terrain.tree, terrain.collectives, terrain.way == "flat"
+    def __init__(self, route: RouteConfig, assignment: ChunkAssignment) -> None:
+        tree, collectives, flat = route.tree, route.collectives, route.way == "flat"
         children = [Node((worker,)) for worker in tree.workers] if flat else tree.children
-        sources = dict(zip(seat.keepers, children, strict=True))
-        collectors = seat.keepers if seat.owner is None else (seat.owner,)
+        sources = dict(zip(assignment.holders, children, strict=True))
+        collectors = assignment.holders if assignment.root is None else (assignment.root,)
         # The flat algorithm adds in the tiered one's order, so that both round alike.
-        setting = terrain.lag, tree if flat else None, terrain.way != "children"
-        self._across = MessageHop(terrain, sources, collectors, *setting)
+        setting = route.lag, tree if flat else None, route.way != "children"
+        self._across = MessageHop(route, sources, collectors, *setting)
         self._top: MessageHop | CollectiveHop = self._across
-        if collectives is not None and terrain.one_site:
-            weights = {keeper: terrain.weight(child) for keeper, child in sources.items()}
-            self._top = CollectiveHop(collectives, tuple(sorted(tree.workers)), weights, seat.owner)
-        keeper, child = next(each for each in sources.items() if terrain.me in each[1].workers)
+        if collectives is not None and route.one_domain:
+            weights = {holder: route.weight(child) for holder, child in sources.items()}
+            self._top = CollectiveHop(
+                collectives, tuple(sorted(tree.workers)), weights, assignment.root
+            )
+        holder, child = next(each for each in sources.items() if route.me in each[1].workers)
         #: From the child inward.
-        self._inner = _inner_hops(terrain, child, keeper)
+        self._inner = _inner_hops(route, child, holder)
 
-    def merge(self, values: Tensor, form: Form, mean: Mean) -> Journey[Any]:
+    def inner_reduce(self, values: Tensor, form: Form, mean: Mean) -> ChunkTask[Any]:
         for hop in reversed(self._inner):
             values = yield from hop.up(values, form, mean)
         return values
 
-    def mean(self, values: Any, form: Form, mean: Mean) -> Journey[Any]:
+    def mean(self, values: Any, form: Form, mean: Mean) -> ChunkTask[Any]:
         return self._top.up(values, form, mean)
 
-    def collect(self, wire: Any, form: Form) -> Journey[list[Tensor]]:
-        return list((yield from self._across.collect(wire, form)).values())
+    def gather(self, wire: Any, form: Form) -> ChunkTask[list[Tensor]]:
+        return list((yield from self._across.gather(wire, form)).values())
 
     def first(self, values: Tensor) -> Tensor:
         return values
 
-    def spread(self, values: Any, form: Form) -> Journey[Any]:
+    def broadcast(self, values: Any, form: Form) -> ChunkTask[Any]:
         return self._top.down(values, form)
 
-    def share(self, values: Any, form: Form) -> Journey[Tensor]:
+    def inner_broadcast(self, values: Any, form: Form) -> ChunkTask[Tensor]:
         for hop in self._inner:
             values = yield from hop.down(values, form)
         return values
 
 
-def _inner_hops(terrain: Terrain, node: Node, holder: int) -> list[MessageHop | CollectiveHop]:
-    if terrain.collectives is not None and node.children:
-        weights = {worker: terrain.weights[worker] for worker in node.workers}
-        return [CollectiveHop(terrain.collectives, tuple(sorted(node.workers)), weights, holder)]
+def _inner_hops(route: RouteConfig, node: Node, holder: int) -> list[MessageHop | CollectiveHop]:
+    if route.collectives is not None and node.children:
+        weights = {worker: route.weights[worker] for worker in node.workers}
+        return [CollectiveHop(route.collectives, tuple(sorted(node.workers)), weights, holder)]
     hops: list[MessageHop | CollectiveHop] = []
     turn = node.workers.index(holder)
     while node.children:
@@ -166,6 +168,6 @@ def _inner_hops(terrain: Terrain, node: Node, holder: int) -> list[MessageHop | 
             holder if holder in child.workers else child.workers[turn % len(child.workers)]: child
             for child in node.children
         }
-        hops.append(MessageHop(terrain, sources, (holder,), _NEAR_LAG))
-        holder, node = next(each for each in sources.items() if terrain.me in each[1].workers)
+        hops.append(MessageHop(route, sources, (holder,), _NEAR_LAG))
+        holder, node = next(each for each in sources.items() if route.me in each[1].workers)
     return hops

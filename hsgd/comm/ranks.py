@@ -12,17 +12,17 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from hsgd.comm import dealing
+from hsgd.comm import shard_plans
 from hsgd.comm.background import in_background
-from hsgd.comm.base import Deal, Form, Grain, Journey, Path, interleave
+from hsgd.comm.base import ChunkTask, Constraints, Form, Path, ShardPlan, interleave
 from hsgd.comm.connection import Connection
 from hsgd.comm.failures import Note
-from hsgd.comm.meeting import Attendance, Header, Operation, describe_meeting
+from hsgd.comm.handshake import Header, Operation, Participants, describe_handshake
 from hsgd.comm.options import TransportOptions
 from hsgd.comm.pacing import SMALLEST_WINDOW, Pacing, lag_for
-from hsgd.comm.paths import RankPath, Terrain
+from hsgd.comm.paths import RankPath, RouteConfig
 from hsgd.comm.stopwatch import Stopwatch
-from hsgd.comm.topography import Topography
+from hsgd.comm.topology import Topology
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.errors import SyncError
 from hsgd.schedule.hierarchy import Group, Hierarchy
@@ -40,8 +40,8 @@ class _WireHeader(NamedTuple):
     layout: int
     finished_after: int
     nonfinite: int
-    origin: int
-    roster: int
+    anchor_checksum: int
+    synced: int
     flat: int
     settled: int
     window: int
@@ -49,7 +49,7 @@ class _WireHeader(NamedTuple):
     def __str__(self) -> str:
         finishing = " (it is in finish())" if self.finished_after >= 0 else ""
         return (
-            describe_meeting(Header(Operation(self.operation), self.step), self.level) + finishing
+            describe_handshake(Header(Operation(self.operation), self.step), self.level) + finishing
         )
 
 
@@ -75,7 +75,7 @@ class RankCommunicator:
         #: By operation and level, as the levels then were. The outermost is -1.
         self._bytes_sent: Counter[tuple[Operation, int]] = Counter()
         self._background: list[RankCommunicator] = []
-        self._known: dict[object, list[Topography]] = {}
+        self._known: dict[object, list[Topology]] = {}
         #: Of the stream to come: the bytes that cross, and whether both algorithms could carry it.
         self._load, self._comparable = 0.0, True
         #: The bytes in flight that the last meeting agreed on.
@@ -89,20 +89,20 @@ class RankCommunicator:
             each.follow(hierarchy)
         groups = [hierarchy.group_of(self.worker, at) for at in range(len(hierarchy.levels))]
         setting = self.connection, self._options
-        fresh = [Topography(hierarchy, group, *setting) for group in groups]
+        fresh = [Topology(hierarchy, group, *setting) for group in groups]
         self._levels = self._known.setdefault(tuple(each.trees for each in fresh), fresh)
         self.hierarchy = hierarchy
 
     def due(self, step: int) -> tuple[Group, ...]:
         return self.hierarchy.due(step, self.worker)
 
-    def meet(self, groups: Sequence[Group], header: Header) -> Attendance:
+    def handshake(self, groups: Sequence[Group], header: Header) -> Participants:
         (group,) = groups
         self._header, self._group, pacing = header, group, self._levels[group.level].pacing
         finished_after = -1 if header.finished_after is None else header.finished_after
         mine = _WireHeader(
             *(header.operation, header.step, group.level, header.layout, finished_after),
-            *(bool(header.nonfinite), header.origin, header.roster),
+            *(bool(header.nonfinite), header.anchor_checksum, header.synced),
             *(pacing.flat, pacing.settled, pacing.window),
         )
         with self.guarded(), self.stopwatch.waiting_for_peers():
@@ -118,66 +118,75 @@ class RankCommunicator:
         leader = heard[group.workers[0]]
         pacing.flat, pacing.settled = bool(leader.flat), bool(leader.settled)
         pacing.window = self._window = leader.window
-        return Attendance(
+        return Participants(
             {w: each.finished_after for w, each in heard.items() if each.finished_after >= 0},
             tuple(worker for worker, each in heard.items() if each.nonfinite),
-            all(each.origin == mine.origin for each in heard.values()),
-            all(each.roster == mine.roster for each in heard.values()),
+            all(each.anchor_checksum == mine.anchor_checksum for each in heard.values()),
+            all(each.synced == mine.synced for each in heard.values()),
         )
 
     def gather(self, group: Group, value: Any) -> list[Any]:
         with self.guarded():
             return self.connection.gather(value, group.workers)
 
-    def deal(self, group: Group, size: int, itemsize: int, to_first: bool = False) -> Deal:
+    def plan(self, group: Group, size: int, itemsize: int, to_first: bool = False) -> ShardPlan:
         may_be_flat = self._header.operation in _WHOLE_MODEL and group == self._group
-        return self._levels[group.level].deal(size, itemsize, to_first, may_be_flat)
+        return self._levels[group.level].plan(size, itemsize, to_first, may_be_flat)
 
-    def deal_state(
-        self, hierarchy: Hierarchy, group: Group, form: Form, grain: Grain, count: int | None
-    ) -> Deal:
+    def plan_state(
+        self,
+        hierarchy: Hierarchy,
+        group: Group,
+        form: Form,
+        constraints: Constraints,
+        count: int | None,
+    ) -> ShardPlan:
         large = form.device.type != "cpu" or self.connection.collectives is not None
-        usual = dealing.LARGE_CHUNK_BYTES if large else dealing.CPU_CHUNK_BYTES
+        usual = shard_plans.LARGE_CHUNK_BYTES if large else shard_plans.CPU_CHUNK_BYTES
         most = self._options.bucket_bytes or usual
-        return dealing.deal_state(hierarchy, group, self.worker, form, grain, count, most)
+        return shard_plans.plan_state(hierarchy, group, self.worker, form, constraints, count, most)
 
     def paths(
-        self, groups: Sequence[Group], deal: Deal, bytes_each: float, left_out: Collection[int] = ()
+        self,
+        groups: Sequence[Group],
+        plan: ShardPlan,
+        bytes_each: float,
+        left_out: Collection[int] = (),
     ) -> Sequence[Path]:
-        (group,), seats, connection = groups, deal.seats, self.connection
-        if not seats:
+        (group,), assignments, connection = groups, plan.assignments, self.connection
+        if not assignments:
             return []
         level, window, load = (
             self._levels[group.level],
             SMALLEST_WINDOW,
-            bytes_each * seats[-1].stop,
+            bytes_each * assignments[-1].stop,
         )
         if group == self._group:
             window = self._window_for(level.pacing, level.is_remote, load)
             self._load += load
-            self._comparable &= deal.way != "children"
-        largest = bytes_each * max(seat.stop - seat.start for seat in seats)
-        terrain = Terrain(
+            self._comparable &= plan.way != "children"
+        largest = bytes_each * max(assignment.stop - assignment.start for assignment in assignments)
+        route = RouteConfig(
             connection.link,
             connection.collectives,
             self.worker,
-            level.trees[deal.way == "children"],
-            deal.way,
+            level.trees[plan.way == "children"],
+            plan.way,
             weights=[0.0 if w in left_out else each for w, each in enumerate(self.weights)],
-            one_site=level.one_site or deal.way == "flat",
-            lag=lag_for(window, largest, len(seats[0].keepers)),
+            one_domain=level.one_domain or plan.way == "flat",
+            lag=lag_for(window, largest, len(assignments[0].holders)),
             # Also where they might have swapped, so that both algorithms give the same bits.
-            alike=seats[0].owner is None or load <= dealing.SWAPPED_BYTES,
+            alike=assignments[0].root is None or load <= shard_plans.SWAPPED_BYTES,
         )
-        distinct = {seat[-2:]: seat for seat in seats}
-        made = {holders: RankPath(terrain, seat) for holders, seat in distinct.items()}
-        return [made[seat[-2:]] for seat in seats]
+        distinct = {assignment[-2:]: assignment for assignment in assignments}
+        made = {members: RankPath(route, assignment) for members, assignment in distinct.items()}
+        return [made[assignment[-2:]] for assignment in assignments]
 
-    def stream(self, journeys: Iterable[Journey[None]]) -> None:
+    def stream(self, tasks: Iterable[ChunkTask[None]]) -> None:
         link, started = self.connection.link, time.perf_counter()
         with self.guarded():
-            interleave(journeys, link.release)
-            link.settle()
+            interleave(tasks, link.release)
+            link.end_operation()
         rate, pacing = self._load / (time.perf_counter() - started), self._pacing
         if self._load > SMALLEST_WINDOW:
             pacing.follow_rate(rate)
@@ -271,7 +280,7 @@ class RankCommunicator:
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         header, level, sent = self._header, self._group.level, self.connection.link.bytes_sent
-        with self.connection.guard(describe_meeting(header, level), header.step, level):
+        with self.connection.guard(describe_handshake(header, level), header.step, level):
             yield
         for peer, count in sent.items():
             depth = self.hierarchy.meeting_level(self.worker, peer) - len(self.hierarchy.levels)
@@ -299,7 +308,7 @@ class RankCommunicator:
             problem = f"is at {theirs}; all workers must make the same calls in the same order"
             if Operation.DIVERGENCE in (mine.operation, theirs.operation):
                 problem += " (is a Monitor on some workers only?)"
-        elif (theirs.layout - mine.layout) % (2**64 if theirs.roster == mine.roster else 2**32):
+        elif (theirs.layout - mine.layout) % (2**64 if theirs.synced == mine.synced else 2**32):
             problem = "holds other tensors (did all workers call add_param_group alike?)"
         else:
             return

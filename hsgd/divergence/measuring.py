@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from hsgd.comm.meeting import Header, Operation
+from hsgd.comm.handshake import Header, Operation
 from hsgd.divergence.split import Divergence, noise_shares, summarise
 from hsgd.divergence.vectors import blocks
-from hsgd.engine.observers import Meeting, Run
+from hsgd.engine.observers import Measuring, ObservedRun
 from hsgd.replica.base import Shard
 
 
 def measure(
-    run: Run,
+    run: ObservedRun,
     operation: Operation,
     samples: Sequence[list[Shard]] | None,
     noise_variance: float | None = None,
@@ -43,7 +43,7 @@ def measure(
     return summarise(distances, hierarchy, weights, step, noise_variance)
 
 
-def _distances(meeting: Meeting, vector: Iterable[Tensor], rows: Tensor) -> Tensor:
+def _distances(meeting: Measuring, vector: Iterable[Tensor], rows: Tensor) -> Tensor:
     """From blocks of (local workers, samples, columns), add to ``rows`` each worker's distance at
     each level and, last, its noise variance.
     """
@@ -59,6 +59,6 @@ def _distances(meeting: Meeting, vector: Iterable[Tensor], rows: Tensor) -> Tens
     return rows
 
 
-def _empty_rows(run: Run) -> Tensor:
+def _empty_rows(run: ObservedRun) -> Tensor:
     shape = len(run.local_workers), len(run.hierarchy.levels) + 1
     return torch.zeros(shape, dtype=torch.float64, device="cpu")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.divergence.measuring import measure
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.vectors import sketched
-from hsgd.engine.observers import Observer, Run
+from hsgd.engine.observers import ObservedRun, Observer
 from hsgd.replica.base import Shard
 
 _SKETCH_SIZE = 1021
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
 class DivergenceSampler(Observer):
     """Sketches a few gradients after a global round, and compares the workers at a later one."""
 
-    def __init__(self, run: Run, every: int) -> None:
+    def __init__(self, run: ObservedRun, every: int) -> None:
         self._run, self.every = run, every
         #: The measurements that the owner has not taken yet.
         self.fresh: list[Sample] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.divergence.measuring import measure
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.vectors import sketched

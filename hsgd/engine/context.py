@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.connection import Connection
-from hsgd.comm.meeting import Header
+from hsgd.comm.handshake import Header
 from hsgd.replica.base import Replicas
 from hsgd.replica.chunks import Rows
 from hsgd.replica.payload import Payload
@@ -79,6 +79,6 @@ class Context:
         """Of these parameters' values."""
         self.look()
         total = 0
-        for tensor in self.replicas.roster.enrolled[slots]:
+        for tensor in self.replicas.synced.enrolled[slots]:
             total = checksum_of(tensor, total)
         return total

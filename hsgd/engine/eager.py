@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hsgd.comm.base import at_once
-from hsgd.comm.meeting import Header, Operation
-from hsgd.engine import journeys
+from hsgd.comm.handshake import Header, Operation
+from hsgd.engine import tasks
 from hsgd.engine.fragment import Fragment
 from hsgd.engine.group import GroupState
 from hsgd.replica.chunks import Writer
@@ -20,15 +20,15 @@ def is_due(state: GroupState, header: Header) -> bool:
         return header.finished_after is None
     child = comm.hierarchy.group_of(comm.local_workers[0], level - 1)
     announced = Header(Operation.GUESSING, header.step, header.layout, header.finished_after)
-    return len(comm.meet([child], announced).finished_after) < len(child.workers)
+    return len(comm.handshake([child], announced).finished_after) < len(child.workers)
 
 
 def move(state: GroupState, fragment: Fragment, models: Tensor, step: int) -> Tensor:
     """Write each local child's guess, from its row of ``models``, and return those."""
     assert fragment.outer is not None
-    context, seats, guesses = state.context, fragment.deal.seats, models.clone()
-    held = [(at, place, slice(*seats[at][:2])) for at, place in fragment.held.items()]
-    frozen = fragment.span.parts_of(set(context.replicas.roster.frozen()), seats)
+    context, assignments, guesses = state.context, fragment.plan.assignments, models.clone()
+    held = [(at, place, slice(*assignments[at][:2])) for at, place in fragment.held.items()]
+    frozen = fragment.span.parts_of(set(context.replicas.synced.frozen()), assignments)
     for model, guess in zip(models, guesses, strict=True):
         values = model.new_empty(held[-1][1].stop if held else 0)
         for at, place, part in held:
@@ -39,12 +39,12 @@ def move(state: GroupState, fragment: Fragment, models: Tensor, step: int) -> Te
             for still in frozen.get(at, ()):
                 guess[part][still] = model[part][still]
     if state.group.level:
-        sharing = state.group, fragment, lambda leg: at_once(guesses[:, leg.part]), guesses
-        context.comm.stream(journeys.filling(context.comm, *sharing))
+        sharing = state.group, fragment, lambda ctx: at_once(guesses[:, ctx.part]), guesses
+        context.comm.stream(tasks.filling(context.comm, *sharing))
     writer = Writer(state.members)
-    for chunk, seat in zip(fragment.chunks(), seats, strict=True):
-        writer.write(chunk, state.by_member(guesses[:, seat.start : seat.stop]))
+    for chunk, assignment in zip(fragment.chunks(), assignments, strict=True):
+        writer.write(chunk, state.by_member(guesses[:, assignment.start : assignment.stop]))
     # As the model holds them, which may be narrower.
-    for chunk, seat in zip(fragment.chunks(), seats, strict=True):
-        chunk.read_into(state.speakers, guesses[:, seat.start : seat.stop])
+    for chunk, assignment in zip(fragment.chunks(), assignments, strict=True):
+        chunk.read_into(state.representatives, guesses[:, assignment.start : assignment.stop])
     return guesses

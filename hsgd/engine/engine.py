@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import torch
 
 from hsgd.comm.connection import Connection
-from hsgd.comm.meeting import Header, Operation, on_all
+from hsgd.comm.handshake import Header, Operation, on_all
 from hsgd.comm.ranks import RankCommunicator
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.engine import handover, stored, stored_rules
 from hsgd.engine.context import Context
-from hsgd.engine.meeting import OpenMeeting
+from hsgd.engine.measurement import Measurement
+from hsgd.engine.scheduler import RoundScheduler
 from hsgd.engine.state import RuleState
-from hsgd.engine.walker import Walker
 from hsgd.errors import MismatchError, SyncError
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level
@@ -26,8 +26,8 @@ from hsgd.schedule.level import Level
 T = TypeVar("T")
 
 
-class Engine(Walker):
-    """``SavedRun``, and the changing of levels."""
+class Engine(RoundScheduler):
+    """``CheckpointedRun``, and the changing of levels."""
 
     interrupted = False
     site_name: str | None = None
@@ -62,9 +62,9 @@ class Engine(Walker):
         return self.comm.traffic(self.held)
 
     @contextlib.contextmanager
-    def meeting(self, header: Header) -> Iterator[OpenMeeting]:
+    def meeting(self, header: Header) -> Iterator[Measurement]:
         with self.stopwatch.timing(header.operation):
-            yield OpenMeeting(self.context, header)
+            yield Measurement(self.context, header)
 
     def poll(self, operation: Operation, figures: Sequence[float]) -> list[list[float]]:
         with self.meeting(Header(operation, self.steps, len(figures))) as meeting:

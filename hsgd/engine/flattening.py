@@ -19,7 +19,7 @@ class Flattening:
         self._context, self._span, replicas = context, span, context.replicas
         found = hidden_matrices(replicas.model, replicas.listed(), recipe.matrices)
         hidden = {id(replicas.holder_of(each)) for each in found}
-        own = enumerate(span.of(replicas.roster.enrolled))
+        own = enumerate(span.of(replicas.synced.enrolled))
         matrices = {at: each for at, each in own if id(each) in hidden}
         #: By position in the span. It goes by whole sizes, so that all shards choose one holder.
         self.costs = {at: each.numel() for at, each in matrices.items()}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Form, Grain
+from hsgd.comm.base import Constraints, Form
 from hsgd.engine.context import Context
 from hsgd.engine.flattening import Flattening
 from hsgd.replica.chunks import Chunk, Rows
@@ -41,7 +41,7 @@ class Fragment:
         self._place, level = (hierarchy, group), hierarchy.levels[group.level]
         self.form = Form(span.size, span.dtype, context.storage.device)
         #: See ``Header.origin``.
-        self.origin = 0
+        self.anchor_checksum = 0
         #: The step of its last round.
         self.last_step = 0
         factory = level.outer_optimizer
@@ -59,7 +59,7 @@ class Fragment:
         """Residuals are kept as plain values, so they suit any codec."""
         self.level, self.coding = level, None
         if level.sends_changes:
-            cuts = [(seat.start, seat.stop) for seat in self.deal.seats]
+            cuts = [(assignment.start, assignment.stop) for assignment in self.plan.assignments]
             self.coding = Coding(level, self.span, cuts, self.form.device)
         on_cpu = self.form[1:] == (torch.float32, torch.device("cpu"))
         large = self.rows == 1 and self.span.size >= kernels.WORTH_BUILDING
@@ -82,7 +82,7 @@ class Fragment:
                 "a parameter's shape has changed, but the level options' state has not"
             )
         return context.payload.chunks(
-            span.tensors, span.of(context.parameters), self.deal.seats, BLOCK
+            span.tensors, span.of(context.parameters), self.plan.assignments, BLOCK
         )
 
     def anchor_at(self, at: int) -> Tensor:
@@ -104,7 +104,7 @@ class Fragment:
     def move_anchor(self, change: Tensor, offset: int) -> None:
         """Add (1, size), which begins at ``offset`` in the whole model."""
         for at in self.held:
-            first, last = (self.span.offset + each for each in self.deal.seats[at][:2])
+            first, last = (self.span.offset + each for each in self.plan.assignments[at][:2])
             start, stop = max(first, offset), min(last, offset + change.shape[1])
             if start < stop:
                 own = self.anchor_at(at)[:, start - first : stop - first]
@@ -118,11 +118,15 @@ class Fragment:
 
     def state_dict(self) -> dict[str, Any]:
         outer = None if self.outer is None else self.outer.optimizer.state_dict()
-        numbers = {"origin": self.origin, "last_step": self.last_step, "chunks": self.chunk_count}
+        numbers = {
+            "origin": self.anchor_checksum,
+            "last_step": self.last_step,
+            "chunks": self.chunk_count,
+        }
         return numbers | {"tensors": self._tensors(), "outer_optimizer": outer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.origin, self.last_step = state["origin"], state["last_step"]
+        self.anchor_checksum, self.last_step = state["origin"], state["last_step"]
         if state["chunks"] not in (None, self.chunk_count):
             self._allocate(state["chunks"])
         if self.has_anchor:
@@ -134,21 +138,23 @@ class Fragment:
 
     def _allocate(self, count: int | None) -> None:
         (hierarchy, group), storage, dtype = self._place, self._context.storage, self.span.dtype
-        level, grain = self.level, self._grain()
-        self.deal = self._context.comm.deal_state(hierarchy, group, self.form, grain, count)
-        seats = self.deal.seats
+        level, constraints = self.level, self._constraints()
+        self.plan = self._context.comm.plan_state(hierarchy, group, self.form, constraints, count)
+        assignments = self.plan.assignments
         # Where a chunk may end at any block, the number of seats gives the same deal again.
         self.chunk_count = (
-            self.deal.chunks if grain.cuts or grain.bundles or count == 0 else len(seats)
+            self.plan.chunk_count
+            if constraints.cuts or constraints.unsplittable or count == 0
+            else len(assignments)
         )
         self.retune(level)
         if self._flattening is not None:
             self._flattening.hold(self._held_matrices())
         #: By chunk, where it lies in the anchor and in the owner's own residuals.
         self.held, size = self._packed(
-            (s.keeps if self.coding else s.owns) and self.has_anchor for s in seats
+            (s.holds if self.coding else s.is_root) and self.has_anchor for s in assignments
         )
-        self.owned, owned_size = self._packed(seat.owns for seat in seats)
+        self.owned, owned_size = self._packed(assignment.is_root for assignment in assignments)
         self._anchor = storage.zeros((1, size), dtype)
         self.residual = self.mean_residual = self.drift_residual = None
         if level.compress and not level.residual_in_model:
@@ -165,18 +171,24 @@ class Fragment:
             self.outer.bind(self._anchor[0], self._where)
 
     def _held_matrices(self) -> list[int]:
-        return [at for at, is_held in zip(self.matrices, self.deal.bundles, strict=True) if is_held]
+        return [
+            at for at, is_held in zip(self.matrices, self.plan.held_ranges, strict=True) if is_held
+        ]
 
-    def _grain(self) -> Grain:
+    def _constraints(self) -> Constraints:
         """A tensor that is no hidden matrix goes with the one before it."""
         costs = self._flattening.costs if self._flattening else {}
-        bundles = [(self.span.starts[at] * bool(n), costs[at]) for n, at in enumerate(costs)]
+        unsplittable = [(self.span.starts[at] * bool(n), costs[at]) for n, at in enumerate(costs)]
         cuts = self.span.piece_starts() if self.level.by_pieces else None
-        return Grain(not self.outer or self.outer.is_elementwise, cuts, bundles)
+        return Constraints(not self.outer or self.outer.is_elementwise, cuts, unsplittable)
 
     def _packed(self, chosen: Iterable[bool]) -> tuple[dict[int, slice], int]:
-        pairs = enumerate(zip(self.deal.seats, chosen, strict=True))
-        sizes = {at: seat.stop - seat.start for at, (seat, is_chosen) in pairs if is_chosen}
+        pairs = enumerate(zip(self.plan.assignments, chosen, strict=True))
+        sizes = {
+            at: assignment.stop - assignment.start
+            for at, (assignment, is_chosen) in pairs
+            if is_chosen
+        }
         stops = dict(zip(sizes, accumulate(sizes.values()), strict=True))
         return {at: slice(stop - sizes[at], stop) for at, stop in stops.items()}, sum(
             sizes.values()
@@ -184,7 +196,7 @@ class Fragment:
 
     def _places(self) -> list[slice]:
         """Where each parameter's held values lie in the anchor."""
-        held = [(self.deal.seats[at].start, place) for at, place in self.held.items()]
+        held = [(self.plan.assignments[at].start, place) for at, place in self.held.items()]
         starts = [start for start, _ in held]
 
         def held_before(position: int) -> int:

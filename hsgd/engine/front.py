@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from hsgd.engine.engine import Engine
-from hsgd.engine.observers import SavedRun
+from hsgd.engine.observers import CheckpointedRun
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level
 
@@ -20,7 +20,7 @@ class FrontEnd:
     autopilot: Any
 
     @property
-    def run(self) -> SavedRun:
+    def run(self) -> CheckpointedRun:
         """What observers see."""
         return self._engine
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hsgd.engine.context import Context
 from hsgd.engine.fragment import Fragment
-from hsgd.engine.journeys import Contributors
+from hsgd.engine.tasks import Contributors
 from hsgd.replica.chunks import Rows
 from hsgd.replica.span import Span
 from hsgd.rules.drift import Drift
@@ -41,7 +41,7 @@ class GroupState:
         self._local = {child: own for child, own in enumerate(rows) if own}
         self.members = context.rows_of([group])
         #: One local member of each local child. They hold what the others hold.
-        self.speakers = Rows([own[0] for own in self._local.values()])
+        self.representatives = Rows([own[0] for own in self._local.values()])
         child_of = {row: at for at, own in enumerate(self._local.values()) for row in own}
         self._child_of = [child_of[row] for row in self.members.rows]
         self._spare: Tensor | None = None
@@ -50,7 +50,7 @@ class GroupState:
 
     def add_fragment(self, span: Span, turn: int) -> None:
         place = self.context, self._hierarchy, self.group
-        self.fragments.append(Fragment(*place, len(self.speakers), span, turn))
+        self.fragments.append(Fragment(*place, len(self.representatives), span, turn))
 
     def retimed(self, hierarchy: Hierarchy) -> GroupState:
         """A copy that shares the state, since a round in flight goes on reading this one."""
@@ -91,7 +91,7 @@ class GroupState:
         """For an overlapped round. That holds its copy most of the time anyway, and fresh pages are
         slow, so the room for its ``first`` fragment is kept.
         """
-        rows, (size, dtype, device) = len(self.speakers), fragment.form
+        rows, (size, dtype, device) = len(self.representatives), fragment.form
         spare = self._spare if first else None
         if spare is None or spare.dtype != dtype or len(spare) < rows * size:
             spare = torch.empty(rows * size, dtype=dtype, device=device)
@@ -102,11 +102,13 @@ class GroupState:
         for fragment in self.fragments[first_fragment:]:
             fragment.take_as_anchor(Rows(self.members.rows[:1]))
 
-    def start_from_model(self, origin: int, step: int, first_fragment: int = 0) -> None:
-        """If the members' models differ, so must their ``origin``."""
+    def start_from_model(self, anchor_checksum: int, step: int, first_fragment: int = 0) -> None:
+        """If the members' models differ, so must their ``anchor_checksum``."""
         self.take_model_as_anchor(first_fragment)
         for fragment in self.fragments[first_fragment:]:
-            fragment.origin = origin if fragment.has_anchor or self.level.correct_drift else 0
+            fragment.anchor_checksum = (
+                anchor_checksum if fragment.has_anchor or self.level.correct_drift else 0
+            )
             # One that is added later follows the first: members may add it at different steps.
             fragment.last_step = self.fragments[0].last_step if first_fragment else step
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Journey, at_once
-from hsgd.comm.meeting import Header, Operation
-from hsgd.engine import journeys, landing
+from hsgd.comm.base import ChunkTask, at_once
+from hsgd.comm.handshake import Header, Operation
+from hsgd.engine import landing, tasks
 from hsgd.engine.fragment import Fragment
 from hsgd.engine.group import GroupState
-from hsgd.engine.journeys import Leg, Rule
 from hsgd.engine.state import RuleState
+from hsgd.engine.tasks import ChunkContext, Rule
 from hsgd.replica.chunks import Rows
 from hsgd.rules.residual import Residual
 from hsgd.schedule.hierarchy import Hierarchy
@@ -75,13 +75,13 @@ class Inheritance:
         old.context.look()
         heirs = dict(_successions(old, new))
         for each in old.groups.values():
-            old.context.comm.meet([each.group], Header(Operation.CHANGE_OF_LEVELS, step))
+            old.context.comm.handshake([each.group], Header(Operation.CHANGE_OF_LEVELS, step))
             _repay(each)
             if each in heirs:
                 self._heirs.append((each, heirs[each], _gathered(each)))
         if lazily and new and _keeps_anchor(old.hierarchy, new.hierarchy):
             last = old.groups[old.hierarchy.everyone]
-            self._origin = max(each.origin for each in last.fragments)
+            self._origin = max(each.anchor_checksum for each in last.fragments)
             for fragment in last.fragments:
                 _gather_into(self.anchor, last, fragment, functools.partial(_anchor, fragment))
 
@@ -97,7 +97,7 @@ class Inheritance:
                     fragment.outer.take(held, state.counters[first])
         old, new = self._old, self._new
         for fragment in new.groups[new.hierarchy.everyone].fragments if new and self.anchor else ():
-            fragment.origin, values = self._origin, _held_part(fragment, self.anchor)
+            fragment.anchor_checksum, values = self._origin, _held_part(fragment, self.anchor)
             for at, place in fragment.held.items():
                 fragment.anchor_at(at).copy_(values[place])
         if old and new and old.drift and new.drift and _keeps_drift(old.hierarchy, new.hierarchy):
@@ -109,8 +109,8 @@ def _keeps_anchor(old: Hierarchy, new: Hierarchy) -> bool:
     return same and old.levels[-1].sends_changes and new.levels[-1].sends_changes
 
 
-def _anchor(fragment: Fragment, leg: Leg) -> Journey[Any]:
-    return at_once(fragment.anchor_at(leg.at) if leg.seat.keeps else None)
+def _anchor(fragment: Fragment, ctx: ChunkContext) -> ChunkTask[Any]:
+    return at_once(fragment.anchor_at(ctx.at) if ctx.assignment.holds else None)
 
 
 def _keeps_drift(old: Hierarchy, new: Hierarchy) -> bool:
@@ -155,38 +155,42 @@ def _repay(state: GroupState) -> None:
     """Add the residuals to the models, and to the drift terms."""
 
     def owed(
-        fragment: Fragment, own: Residual | None, pooled: Residual | None, leg: Leg
-    ) -> Journey[Any]:
-        common = pooled.read(fragment.owned[leg.at]) if pooled and leg.seat.owns else 0
+        fragment: Fragment, own: Residual | None, pooled: Residual | None, ctx: ChunkContext
+    ) -> ChunkTask[Any]:
+        common = pooled.read(fragment.owned[ctx.at]) if pooled and ctx.assignment.is_root else 0
         if pooled is not None:
-            common = yield from leg.path.spread(common if leg.seat.owns else None, leg.form)
+            common = yield from ctx.path.broadcast(
+                common if ctx.assignment.is_root else None, ctx.form
+            )
         return (
             common
-            if own is None or not leg.seat.keeps
-            else own.read(fragment.held[leg.at]) + common
+            if own is None or not ctx.assignment.holds
+            else own.read(fragment.held[ctx.at]) + common
         )
 
     for fragment in (each for each in state.fragments if each.residual or each.mean_residual):
-        span, seats = fragment.span, fragment.deal.seats
+        span, assignments = fragment.span, fragment.plan.assignments
         rule = functools.partial(owed, fragment, fragment.residual, fragment.mean_residual)
-        models = _whole(state, fragment, rule, len(state.speakers))
-        landing.add(state, fragment.chunks(), seats, models, state.context.payload.overlaps)
+        models = _whole(state, fragment, rule, len(state.representatives))
+        landing.add(state, fragment.chunks(), assignments, models, state.context.payload.overlaps)
         if fragment.drift_residual is not None and state.drift is not None:
             terms = _whole(
                 state, fragment, functools.partial(owed, fragment, None, fragment.drift_residual)
             )
-            landing.add(state, span.chunks(state.drift.terms, seats), seats, terms, False)
+            landing.add(
+                state, span.chunks(state.drift.terms, assignments), assignments, terms, False
+            )
             state.drift.note_gains(span.tensors, state.members)
 
 
 def _gathered(state: GroupState) -> _OuterState | None:
     """``None`` for state that couples values, and so stays where it is."""
 
-    def of_holder(fragment: Fragment, vector: Tensor | None, leg: Leg) -> Journey[Any]:
-        own = leg.empty(1, leg.form).zero_() if leg.at in fragment.held else None
+    def of_holder(fragment: Fragment, vector: Tensor | None, ctx: ChunkContext) -> ChunkTask[Any]:
+        own = ctx.empty(1, ctx.form).zero_() if ctx.at in fragment.held else None
         if own is not None and vector is not None:
-            own[0] = vector[fragment.held[leg.at]]
-        return at_once(own) if fragment.coding else leg.path.spread(own, leg.form)
+            own[0] = vector[fragment.held[ctx.at]]
+        return at_once(own) if fragment.coding else ctx.path.broadcast(own, ctx.form)
 
     found, context = _OuterState({}, {}), state.context
     for fragment in state.fragments:
@@ -205,23 +209,25 @@ def _gathered(state: GroupState) -> _OuterState | None:
 
 def _gather_into(model: list[Tensor], state: GroupState, fragment: Fragment, rule: Rule) -> None:
     """Into tensors that are shaped like the parameters, which it makes if there are none."""
-    whole, seats = _whole(state, fragment, rule), fragment.deal.seats
+    whole, assignments = _whole(state, fragment, rule), fragment.plan.assignments
     if not model:
         model += [whole.new_zeros(1, *each.shape[1:]) for each in state.context.parameters]
-    for chunk, seat in zip(fragment.span.chunks(model, seats), seats, strict=True):
-        chunk.write(_ONE_ROW, whole[:, seat.start : seat.stop])
+    for chunk, assignment in zip(
+        fragment.span.chunks(model, assignments), assignments, strict=True
+    ):
+        chunk.write(_ONE_ROW, whole[:, assignment.start : assignment.stop])
 
 
 def _whole(state: GroupState, fragment: Fragment, rule: Rule, rows: int = 1) -> Tensor:
     comm, (size, dtype, device) = state.context.comm, fragment.form
     whole = torch.empty(rows, size, dtype=dtype, device=device)
-    comm.stream(journeys.filling(comm, state.group, fragment, rule, whole))
+    comm.stream(tasks.filling(comm, state.group, fragment, rule, whole))
     return whole
 
 
 def _held_part(fragment: Fragment, model: list[Tensor]) -> Tensor:
     """Of tensors that are shaped like the model, laid out like the anchor."""
-    chunks = fragment.span.chunks(model, fragment.deal.seats)
+    chunks = fragment.span.chunks(model, fragment.plan.assignments)
     parts = [
         chunks[at].read_into(_ONE_ROW, torch.empty_like(fragment.anchor_at(at)))
         for at in fragment.held

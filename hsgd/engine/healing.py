@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hsgd.comm.meeting import Header, Operation, describe_meeting
+from hsgd.comm.handshake import Header, Operation, describe_handshake
 from hsgd.engine.context import Context
 from hsgd.engine.round import Round
 from hsgd.engine.state import RuleState
@@ -60,6 +60,6 @@ def _can_heal(context: Context, group: Group, header: Header, broken: Sequence[i
 def _finding(group: Group, header: Header, broken: Sequence[int]) -> str:
     culprits = ", ".join(f"worker {each}" for each in broken[:8])
     return (
-        f"{describe_meeting(header, group.level)} found non-finite parameters or buffers "
+        f"{describe_handshake(header, group.level)} found non-finite parameters or buffers "
         f"(NaN or infinity) on {culprits}"
     )

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hsgd.comm.connection import Connection
-from hsgd.comm.meeting import Header, Operation
+from hsgd.comm.handshake import Header, Operation
 from hsgd.comm.stopwatch import Stopwatch
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.replica.base import Replicas
@@ -69,7 +69,7 @@ class Observer:
         """From all observers' entries, which may lack its own."""
 
 
-class Run(Protocol):
+class ObservedRun(Protocol):
     """A run, as its observers see it."""
 
     steps: int
@@ -126,11 +126,11 @@ class Run(Protocol):
     def away(self) -> AbstractContextManager[None]:
         """Wraps a pause, during which other sites go on without this one. Collective."""
 
-    def meeting(self, header: Header) -> AbstractContextManager[Meeting]:
+    def meeting(self, header: Header) -> AbstractContextManager[Measuring]:
         """Of all workers, to measure something. Collective."""
 
 
-class Meeting(Protocol):
+class Measuring(Protocol):
     #: Whether a worker has said that it is out of data.
     anyone_finished: bool
 
@@ -144,7 +144,7 @@ class Meeting(Protocol):
         """The sum of a small CPU tensor over ranks that make up this worker."""
 
 
-class SavedRun(Run, Protocol):
+class CheckpointedRun(ObservedRun, Protocol):
     """What a checkpoint needs besides."""
 
     heals: bool

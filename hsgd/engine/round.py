@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Journey
-from hsgd.comm.meeting import Attendance, Header
-from hsgd.engine import eager, journeys
-from hsgd.engine.census import Census
+from hsgd.comm.base import ChunkTask
+from hsgd.comm.handshake import Header, Participants
+from hsgd.engine import eager, tasks
 from hsgd.engine.context import Context
+from hsgd.engine.fragment_sync import FragmentSync
 from hsgd.engine.group import GroupState
-from hsgd.engine.turn import Turn
+from hsgd.engine.summary import ParameterSummary
 from hsgd.replica import extras
 from hsgd.replica.chunks import Rows
 from hsgd.schedule.hierarchy import Group
@@ -46,7 +46,7 @@ class Outcome:
     shared: bool = True
     #: The slots that all members have frozen, and of which they have taken the mean.
     frozen: list[int] = field(default_factory=list)
-    #: If it was called off because the members' rosters differ, the ``Census`` that they share.
+    #: If it was called off because the members' rosters differ, the ``ParameterSummary`` that they share.
     census: list[Any] | None = None
 
 
@@ -58,7 +58,7 @@ class Round:
     others, and been able to ``catch_up`` with what that tells it.
     """
 
-    _turn_class = Turn
+    _turn_class = FragmentSync
 
     def __init__(
         self,
@@ -78,12 +78,12 @@ class Round:
         self.outcome = Outcome(header.step, overlapped, due)
         self.outcome.shared = not overlapped or self.comm.shares_in_background
         self._fragments = [state.fragments[at] for at in due] if state else []
-        self._census = Census.of(context.replicas.roster, counts)
+        self._census = ParameterSummary.of(context.replicas.synced, counts)
         self._header = replace(
             header,
-            origin=sum(each.origin for each in self._fragments),
+            anchor_checksum=sum(each.anchor_checksum for each in self._fragments),
             layout=header.layout + (sum(each.chunk_count for each in self._fragments) << 32),
-            roster=self._census.checksum(),
+            synced=self._census.checksum(),
         )
         #: Whether the model has moved already, as it does when an eager round opens.
         self.moved = False
@@ -95,21 +95,21 @@ class Round:
     def run(self, writes: bool = True) -> Outcome:
         """An overlapped round does this in the background."""
         outcome, groups = self.outcome, self._groups
-        attendance, census = self.comm.meet(groups, self._header), self._census
-        if len(attendance.finished_after) == sum(len(group.workers) for group in groups):
+        participants, census = self.comm.handshake(groups, self._header), self._census
+        if len(participants.finished_after) == sum(len(group.workers) for group in groups):
             outcome.all_finished_after = self._all_finished_after(
-                max(attendance.finished_after.values())
+                max(participants.finished_after.values())
             )
         if self._catch_up is not None:
             self._catch_up(groups[0].level, outcome.all_finished_after)
-        if not attendance.same_roster:
-            heard = [Census(*each) for each in self.comm.gather(groups[0], list(census))]
-            out_of_data = [worker in attendance.finished_after for worker in groups[0].workers]
-            census, alike = Census.merged(heard, out_of_data)
+        if not participants.same_parameters:
+            heard = [ParameterSummary(*each) for each in self.comm.gather(groups[0], list(census))]
+            out_of_data = [worker in participants.finished_after for worker in groups[0].workers]
+            census, alike = ParameterSummary.merged(heard, out_of_data)
             if not alike:
                 outcome.census = list(census)
                 return outcome
-        outcome.nonfinite = broken = list(attendance.nonfinite)
+        outcome.nonfinite = broken = list(participants.nonfinite)
         if broken and not (self._context.heals and self._healthy(broken)):
             return outcome
         if self._state and self._outermost and outcome.all_finished_after is not None:
@@ -123,10 +123,10 @@ class Round:
         with torch.inference_mode(False), torch.no_grad():
             if self._state is None:
                 left_out = {*broken, *self._away()}
-                cargo = self._context.payload, self._context.rows_of(groups), left_out, writes
-                self.comm.stream(journeys.plain(self.comm, groups, *cargo))
+                payload = self._context.payload, self._context.rows_of(groups), left_out, writes
+                self.comm.stream(tasks.plain(self.comm, groups, *payload))
             else:
-                self.comm.stream(self._journeys(self._state, attendance, census))
+                self.comm.stream(self._journeys(self._state, participants, census))
             for results in filter(None, [turn.close() for turn in self._turns]):
                 outcome.moves.append(results[0])
                 outcome.gains.append(results[1])
@@ -146,7 +146,7 @@ class Round:
         return not self._context.phase(self.outcome.step) % state.group.period
 
     def _open(self) -> None:
-        self._turns: list[Turn] = []
+        self._turns: list[FragmentSync] = []
         if (state := self._state) is not None:
             for at, fragment in enumerate(self._fragments):
                 setting = self.outcome.overlapped, not at, self.outcome.step
@@ -174,11 +174,11 @@ class Round:
         return [at for at, child in enumerate(children) if set(broken).isdisjoint(child)]
 
     def _journeys(
-        self, state: GroupState, attendance: Attendance, census: Census
-    ) -> list[Journey[None]]:
-        outcome, healthy = self.outcome, self._healthy([*attendance.nonfinite, *self._away()])
+        self, state: GroupState, participants: Participants, census: ParameterSummary
+    ) -> list[ChunkTask[None]]:
+        outcome, healthy = self.outcome, self._healthy([*participants.nonfinite, *self._away()])
         # Members that do not agree on the anchor take the exact mean, as a new start.
-        outcome.started_afresh = afresh = not attendance.same_origin
+        outcome.started_afresh = afresh = not participants.same_anchor
         for fragment in self._fragments if afresh else ():
             fragment.forget()
         # Once all are out of data, no rule may move their mean.
@@ -188,14 +188,14 @@ class Round:
         outcome.after = self._agreed_extras(state)
         if outcome.overlapped:
             outcome.before = {name: values.clone() for name, values in outcome.after.items()}
-        setting = contributors, attendance.finished_after, plainly, census
-        cargo = (
+        setting = contributors, participants.finished_after, plainly, census
+        payload = (
             extras.as_payload(outcome.after),
             Rows(range(len(state.members))),
             contributors.left_out,
         )
-        ruled = [each for turn in self._turns for each in turn.journeys(*setting)]
-        return ruled + journeys.plain(self.comm, self._groups, *cargo)
+        ruled = [each for turn in self._turns for each in turn.tasks(*setting)]
+        return ruled + tasks.plain(self.comm, self._groups, *payload)
 
     def _read_extras(self, state: GroupState) -> tuple[dict[str, Tensor], bool]:
         """Buffers once a period, and this round's moments. And whether those are due."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.comm.meeting import Header
+from hsgd.comm.handshake import Header
 from hsgd.engine.context import Context
 from hsgd.engine.group import GroupState
 from hsgd.engine.landing import land, share
@@ -83,14 +83,14 @@ class RuleState:
     def grow(self, step: int, count: int | None = None) -> None:
         """Make fragments of the parameters that have been given slots, up to ``count``."""
         context, first = self.context, len(self._forms)
-        added = context.replicas.roster.enrolled[first:count]
+        added = context.replicas.synced.enrolled[first:count]
         if not added:
             return
         stop, tensors = first + len(added), len(context.replicas.listed())
         with context.replicas.at_full_precision():
             context.look()
             # They have not moved yet. So they are the same on all, at whatever step each gets here.
-            origin = 1 + context.checksum(slice(first, stop)) if self.started else 0
+            anchor_checksum = 1 + context.checksum(slice(first, stop)) if self.started else 0
             for each in self.groups.values():
                 if not first and tensors < each.level.fragments:
                     raise ValueError(
@@ -106,7 +106,7 @@ class RuleState:
                     slots = range(first + run.start, first + run.stop)
                     each.add_fragment(Span(context.parameters, slots), turn)
                 if self.started:
-                    each.start_from_model(origin, step, known)
+                    each.start_from_model(anchor_checksum, step, known)
             if self.drift is not None:
                 self.drift.grow(context.parameters[:stop])
         self.counts.append(stop)
@@ -114,7 +114,7 @@ class RuleState:
 
     def fits(self) -> bool:
         """Whether its parameters are still there, with their shapes, and no wider than its own."""
-        enrolled = self.context.replicas.roster.enrolled
+        enrolled = self.context.replicas.synced.enrolled
         return len(enrolled) >= len(self._forms) and all(
             now is then and now.shape == shape and (wide or now.itemsize <= 4)
             for now, (then, shape, wide) in zip(enrolled, self._forms, strict=False)
@@ -252,10 +252,10 @@ class RuleState:
     def _start_afresh(self, step: int) -> None:
         """Old anchors, momentum and terms would pull new weights back."""
         self.drop_in_flight()
-        origin = 1 + zlib.crc32(str(step).encode(), self.checksum())
+        anchor_checksum = 1 + zlib.crc32(str(step).encode(), self.checksum())
         for each in self.groups.values():
             each.forget()
-            each.start_from_model(origin, step)
+            each.start_from_model(anchor_checksum, step)
         if self.drift is not None:
             self.drift.forget(range(len(self.drift.terms)), self._everyone)
             self.drift.restart_sums(self._everyone)

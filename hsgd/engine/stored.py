@@ -11,10 +11,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hsgd.engine import stored_rules
+from hsgd.engine.scheduler import RoundScheduler
 from hsgd.engine.state import RuleState
-from hsgd.engine.walker import Walker
 from hsgd.errors import require_int
-from hsgd.replica.roster import Roster
+from hsgd.replica.synced import SyncedParameters
 from hsgd.schedule.hierarchy import Hierarchy, levels_from_json
 
 SCHEDULE_KEY, OPTIONS_KEY = "hsgd", "hsgd_options"
@@ -36,13 +36,13 @@ class Schedule:
     roster: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, walker: Walker, algorithms: dict[str, str] | None = None) -> Schedule:
-        states = {key: value for each in walker.observers for key, value in each.state().items()}
-        levels, position = walker.hierarchy.as_json(), walker.context.changed_at
-        replicas = walker.context.replicas
-        replicas.roster.follow(replicas.listed())
-        where = walker.steps, walker.at_common_point
-        return cls(*where, algorithms or {}, levels, position, states, replicas.roster.state())
+    def of(cls, scheduler: RoundScheduler, algorithms: dict[str, str] | None = None) -> Schedule:
+        states = {key: value for each in scheduler.observers for key, value in each.state().items()}
+        levels, position = scheduler.hierarchy.as_json(), scheduler.context.changed_at
+        replicas = scheduler.context.replicas
+        replicas.synced.follow(replicas.listed())
+        where = scheduler.steps, scheduler.at_common_point
+        return cls(*where, algorithms or {}, levels, position, states, replicas.synced.state())
 
     @classmethod
     def parse(cls, stored: str) -> Schedule:
@@ -102,45 +102,48 @@ def split(
 
 
 def prepared(
-    walker: Walker, given: Hierarchy | None, schedule: Schedule, options: dict[str, Any] | None
-) -> tuple[Hierarchy, RuleState | None, Roster]:
+    scheduler: RoundScheduler,
+    given: Hierarchy | None,
+    schedule: Schedule,
+    options: dict[str, Any] | None,
+) -> tuple[Hierarchy, RuleState | None, SyncedParameters]:
     """Checks a state and changes nothing. Levels that were changed in a run belong to its state;
     those that never were belong to the program, which has ``given`` them.
     """
-    hierarchy, state = walker.hierarchy, walker.state
-    fixed = walker.context.changed_at is None and schedule.changed_at is None
+    hierarchy, state = scheduler.hierarchy, scheduler.state
+    fixed = scheduler.context.changed_at is None and schedule.changed_at is None
     if schedule.levels is not None and not fixed and schedule.levels != hierarchy.as_json():
         levels = levels_from_json(schedule.levels, (hierarchy.levels, (given or hierarchy).levels))
         hierarchy = Hierarchy(levels, hierarchy.workers, hierarchy.hosts)
-        state = RuleState(walker.context, hierarchy) if any(e.options for e in levels) else None
-    replicas = walker.context.replicas
-    (current := replicas.roster).follow(listed := replicas.listed())
+        state = RuleState(scheduler.context, hierarchy) if any(e.options for e in levels) else None
+    replicas = scheduler.context.replicas
+    (current := replicas.synced).follow(listed := replicas.listed())
     unknown = options is None and schedule.roster is None and schedule.at_common_point
-    replicas.roster = Roster(listed) if unknown else current.loaded(schedule.roster)
+    replicas.synced = SyncedParameters(listed) if unknown else current.loaded(schedule.roster)
     try:
-        return hierarchy, stored_rules.prepared(state, options, schedule.steps), replicas.roster
+        return hierarchy, stored_rules.prepared(state, options, schedule.steps), replicas.synced
     finally:
-        replicas.roster = current
+        replicas.synced = current
 
 
 def restore(
-    walker: Walker,
+    scheduler: RoundScheduler,
     hierarchy: Hierarchy,
     state: RuleState | None,
-    roster: Roster,
+    synced: SyncedParameters,
     schedule: Schedule,
     options: dict[str, Any] | None,
 ) -> None:
     """With what ``prepared`` returned."""
-    if walker.state is not None:
-        walker.state.drop_in_flight()
-    walker.context.replicas.roster, walker.untouched = roster, False
-    walker.steps, walker.at_common_point = schedule.steps, schedule.at_common_point
+    if scheduler.state is not None:
+        scheduler.state.drop_in_flight()
+    scheduler.context.replicas.synced, scheduler.untouched = synced, False
+    scheduler.steps, scheduler.at_common_point = schedule.steps, schedule.at_common_point
     if state is not None and options is not None:
         stored_rules.restore(state, options)
     elif state is not None:
         state.started = False
-    walker.adopt(hierarchy, state, schedule.changed_at)
-    for observer in walker.observers:
+    scheduler.adopt(hierarchy, state, schedule.changed_at)
+    for observer in scheduler.observers:
         observer.load_state(schedule.listeners)
         observer.on_jump()

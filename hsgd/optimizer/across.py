@@ -44,6 +44,6 @@ def join(
             pilot.take_over(engine)
     except BaseException:
         site.leave()
-        site.conductor.crew.close()
+        site.dispatch.control.close()
         raise
     return engine, pilot

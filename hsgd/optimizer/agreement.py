@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.connection import CONSTRUCTION, Connection
-from hsgd.comm.meeting import Operation, on_all
+from hsgd.comm.handshake import Operation, on_all
 from hsgd.comm.options import TransportOptions
 from hsgd.comm.ranks import RankCommunicator
 from hsgd.engine.engine import Engine

@@ -13,7 +13,7 @@ from torch import nn
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.connection import resolve_group
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.comm.memory import MemoryCommunicator
 from hsgd.comm.options import TransportOptions
 from hsgd.comm.ranks import RankCommunicator

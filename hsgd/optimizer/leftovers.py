@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hsgd.comm.meeting import Header, Operation
+from hsgd.comm.handshake import Header, Operation
 from hsgd.comm.ranks import RankCommunicator
 from hsgd.engine.engine import Engine
 from hsgd.optimizer import sharing, siblings
@@ -18,7 +18,7 @@ def leftovers(engine: Engine, comm: RankCommunicator) -> str | None:
     """A warning that names the tensors on which workers differ, if any do. Collective."""
     replica, header = engine.replicas, Header(Operation.COMPARING, engine.steps)
     assert isinstance(replica, RankReplica)
-    enrolled, resting = set(replica.roster.enrolled), replica.roster.resting()
+    enrolled, resting = set(replica.synced.enrolled), replica.synced.resting()
     known = siblings.wrapped_parameters(engine) - {id(p) for p in parameters_of(engine.inner)}
     known |= {id(each) for each in enrolled - set(resting.values())}
     known |= {id(each.tensor) for each in replica.buffers if each.rule in RULES}
@@ -26,7 +26,7 @@ def leftovers(engine: Engine, comm: RankCommunicator) -> str | None:
     names = sharing.differing(comm, header, tensors)
     odd = {tensors[name] for name in names}
     if woken := [at for at, each in resting.items() if each in odd]:
-        replica.roster.wake(woken)
+        replica.synced.wake(woken)
         engine.synchronize()
     if not (names := [name for name in names if tensors[name] not in enrolled]):
         return None

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from hsgd.comm.meeting import Header, Operation
+from hsgd.comm.handshake import Header, Operation
 from hsgd.comm.ranks import RankCommunicator
-from hsgd.engine import journeys
+from hsgd.engine import tasks
 from hsgd.replica.chunks import Rows
 from hsgd.replica.learners import Learner
 from hsgd.replica.payload import Payload
@@ -20,7 +20,7 @@ from hsgd.replica.tensors import as_real, checksum_of, has_mean, local_view, pla
 def differing(comm: RankCommunicator, header: Header, tensors: Mapping[str, Tensor]) -> list[str]:
     """The names of those that are not the same on all. Collective."""
     everyone = comm.hierarchy.everyone
-    comm.meet([everyone], header)
+    comm.handshake([everyone], header)
     sums = [checksum_of(each) for each in tensors.values()]
     if len(set(comm.gather(everyone, zlib.crc32(repr(sums).encode())))) == 1:
         return []
@@ -47,7 +47,7 @@ def share(
             payload.mean_with_infinities.append(as_real(local_view(tensors[name])).unsqueeze(0))
         else:
             payload.first += [as_real(each).unsqueeze(0) for each in plain_parts(tensors[name])]
-    comm.stream(journeys.plain(comm, [comm.hierarchy.everyone], payload, Rows([0])))
+    comm.stream(tasks.plain(comm, [comm.hierarchy.everyone], payload, Rows([0])))
 
 
 def copy_from_first_worker(
@@ -62,7 +62,7 @@ def copy_from_first_worker(
         for at, each in enumerate(listed)
         for n, copy in enumerate(found.get(id(each), ()))
     }
-    comm.meet([everyone := comm.hierarchy.everyone], Header(operation, step))
+    comm.handshake([everyone := comm.hierarchy.everyone], Header(operation, step))
     alike = len(set(comm.gather(everyone, zlib.crc32(repr([*copies]).encode())))) == 1
     share(comm, operation, step, tensors | {n: copy for n, (_, copy) in copies.items() if alike})
     for parameter, copy in () if alike else copies.values():

@@ -16,7 +16,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from hsgd.comm.background import in_background
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.comm.ranks import RankCommunicator
 from hsgd.engine.engine import Engine
 

@@ -108,7 +108,7 @@ class Turns(Observer):
         self.taken = set()
         self.watch.after_step()
         self.engine.after_step()
-        self.engine.replicas.roster.note_training(None)
+        self.engine.replicas.synced.note_training(None)
 
     def on_finish(self) -> None:
         self.taken = set()
@@ -156,7 +156,7 @@ class Part(Stepper):
     def _end(self) -> None:
         if self.whole is not None:
             note_stepped(self.whole)
-        self._engine.replicas.roster.note_training(parameters_of(self.optimizer))
+        self._engine.replicas.synced.note_training(parameters_of(self.optimizer))
         self._turns.taken.add(self._number)
         if len(self._turns.taken) == self._turns.count:
             self._turns.end_step()

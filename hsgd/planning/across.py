@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.comm.store.history import read_run
 from hsgd.engine.engine import Engine
 from hsgd.engine.observers import Observer
 from hsgd.errors import MismatchError
-from hsgd.planning import far, planner
+from hsgd.planning import planner, slow_link
 from hsgd.planning.auto import Auto, Decision, first_workload
 from hsgd.planning.network import Network, Tier
 from hsgd.planning.pace import Pace
@@ -58,7 +58,7 @@ class SiteAutopilot(Observer):
         if self._inside.workers != plain.hierarchy.workers:
             raise ValueError("with sites, Auto's network is that of this site's own workers")
         with site.leaving_on_error(0):
-            link, rule = site.conductor.run(0, lambda _: _survey(site), Any)
+            link, rule = site.dispatch.run(0, lambda _: _survey(site), Any)
         self.network = through_store(self._inside, max(site.settings.quorum, 2), *link)
         self._workload = first_workload(auto, plain, self.network)
         options = [each for each in auto.options if each != "correct_drift"]
@@ -66,7 +66,7 @@ class SiteAutopilot(Observer):
         last = last if rule is None else _following(rule)
         # Whether it overlaps cannot be changed later, and only for how long.
         overlaps = "overlap_steps" in options
-        eager = overlaps and last.compress == "sign" and far.is_far(last)
+        eager = overlaps and last.compress == "sign" and slow_link.is_slow_link_plan(last)
         timing = {"overlap_steps": int(overlaps), "eager": eager, "period": 2 * last.fragments}
         last = replace(last, **timing, residual_in_model=last.compress == "sign")  # type: ignore[arg-type]
         self.first = plain.resolved(self._own(self._timed(inner, last)))
@@ -101,8 +101,8 @@ class SiteAutopilot(Observer):
     def _timed(self, inner: Sequence[Level], last: Level) -> list[Level]:
         """With the best periods and overlap for this rule."""
         found, step = [], self._workload.step_seconds
-        flight = max(far.flights(self.network, self._workload, last)) / step
-        for interval in far.intervals(last.fragments, self._auto.longest):
+        flight = max(slow_link.flights(self.network, self._workload, last)) / step
+        for interval in slow_link.intervals(last.fragments, self._auto.longest):
             late = min(math.ceil(flight), interval - 1) * bool(last.overlap_steps)
             timed = replace(last, period=interval * last.fragments, overlap_steps=late)
             cost, periods, _ = planner.with_last(self.network, self._workload, inner, timed)

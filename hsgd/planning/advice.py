@@ -15,7 +15,7 @@ from hsgd.planning.workload import Workload
 from hsgd.schedule.level import Level
 from hsgd.telemetry import verdict
 from hsgd.telemetry.findings import stragglers, totals_of
-from hsgd.telemetry.run import Run
+from hsgd.telemetry.run import RunLog
 from hsgd.telemetry.verdict import Advice
 
 #: The planner's own error is about this.
@@ -25,7 +25,7 @@ _BALANCED = """batches = hsgd.BalancedBatches(optimizer, data, total=batch_size 
 loader = DataLoader(data, batch_sampler=batches)"""
 
 
-def advice_for(run: Run) -> Advice:
+def advice_for(run: RunLog) -> Advice:
     if (cause := verdict.cause(run, totals_of(run))) is None:
         return Advice()
     found = Advice("For the planner's advice, give `hsgd plan` this run and the links' speeds.")
@@ -41,7 +41,7 @@ def advice_for(run: Run) -> Advice:
     return found
 
 
-def _planned(run: Run) -> Advice:
+def _planned(run: RunLog) -> Advice:
     if run.about.get("workers") == 1:
         return Advice()
     network = from_log.network_of(run, None)
@@ -60,7 +60,7 @@ def _planned(run: Run) -> Advice:
     return Advice(text, f"optimizer = hsgd.HSGD(optimizer, {levels}, model=model)", all_reduce)
 
 
-def _across_sites(run: Run, cause: str) -> Advice:
+def _across_sites(run: RunLog, cause: str) -> Advice:
     """The rule is the run's, but each site may retime its own rounds."""
     if cause != verdict.LINK:
         return Advice("The rounds across sites cost little: leave the levels as they are.")

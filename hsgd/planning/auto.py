@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.divergence.sampler import DivergenceSampler
 from hsgd.engine.engine import Engine
-from hsgd.engine.observers import Observer, Run
+from hsgd.engine.observers import ObservedRun, Observer
 from hsgd.errors import require_int, require_positive
-from hsgd.planning import far, planner
+from hsgd.planning import planner, slow_link
 from hsgd.planning.estimates import GradientEstimate
 from hsgd.planning.network import Model, Network
 from hsgd.planning.pace import Pace
@@ -89,7 +89,7 @@ class Autopilot(Observer):
     def __init__(self, auto: Auto, engine: Engine) -> None:
         """Collective. Gives the engine its first levels."""
         self.decisions: list[Decision] = []
-        run: Run = engine
+        run: ObservedRun = engine
         self._auto, self._run = auto, run
         refused = refusal_of(run.inner)
         self._options = [each for each in auto.options if each != "correct_drift" or not refused]
@@ -125,7 +125,7 @@ class Autopilot(Observer):
         self._global_rounds += 1
         steps = self._run.steps
         overdue = self._global_rounds >= _ROUNDS_BETWEEN or steps - self._reviewed >= _STEPS_BETWEEN
-        if far.is_far(self._run.hierarchy.levels[-1]):
+        if slow_link.is_slow_link_plan(self._run.hierarchy.levels[-1]):
             overdue = steps - self._reviewed >= _RARER * _STEPS_BETWEEN
         if (overdue or self._sampler.fresh) and steps >= self._run.warmup_steps:
             self._global_rounds, self._reviewed = 0, steps
@@ -133,7 +133,9 @@ class Autopilot(Observer):
 
     def on_new_levels(self) -> None:
         levels = self._run.hierarchy.levels
-        self._sampler.every = _SAMPLE_EVERY * (_RARER if far.is_far(levels[-1]) else 1)
+        self._sampler.every = _SAMPLE_EVERY * (
+            _RARER if slow_link.is_slow_link_plan(levels[-1]) else 1
+        )
         if (options := [level.options for level in levels]) != self._options_seen:
             self._options_seen = options
             self._round_times: list[deque[float]] = [deque(maxlen=32) for _ in levels]
@@ -189,13 +191,13 @@ class Autopilot(Observer):
         """A checkpoint may have brought the levels of another network, or of a person."""
         *inner, last = hierarchy.levels
         named = {name for each in inner for name in each.options} - {"compress", "correct_drift"}
-        flat = far.is_far(last) and "outer_optimizer" in self._options
+        flat = slow_link.is_slow_link_plan(last) and "outer_optimizer" in self._options
         usual = set(last.options) <= {*self._options} - {"outer_optimizer", "fragments"}
         return self.network.has_groups_of(hierarchy) and not named and (flat or usual)
 
     def _first_levels(self) -> list[Level]:
         setting = self.network, self._workload, self._options
-        if far.suits(*setting, 1):  # a slow link could not bear plainer ones for long
+        if slow_link.suits(*setting, 1):  # a slow link could not bear plainer ones for long
             return planner.best_plan(*setting, self._auto.longest).levels
         plain = [False] * len(self.network.tiers)
         kinds = planner.with_codecs(self.network, self._model, plain, self._options)
@@ -219,12 +221,12 @@ class Autopilot(Observer):
 
     def _decide(self, workload: Workload, current: Sequence[Level] | None) -> None:
         network, longest = self.network, self._auto.longest
-        was_far = current is not None and far.is_far(current[-1])
-        best = planner.best_plan(network, workload, self._options, longest, 1 + was_far)
+        was_slow = current is not None and slow_link.is_slow_link_plan(current[-1])
+        best = planner.best_plan(network, workload, self._options, longest, 1 + was_slow)
         if current is None:
             self._gradients = GradientEstimate()
-        elif far.is_far(best.levels[-1]) == was_far:
-            if not was_far and [e.options for e in best.levels] != [e.options for e in current]:
+        elif slow_link.is_slow_link_plan(best.levels[-1]) == was_slow:
+            if not was_slow and [e.options for e in best.levels] != [e.options for e in current]:
                 overlap = current[-1].overlap_steps > 0
                 retimed = planner.best_periods(network, workload, current, longest, overlap)
                 best = best if retimed.cost > _WORTH_NEW_OPTIONS * best.cost else retimed
@@ -250,7 +252,9 @@ class Autopilot(Observer):
         return f"links of {' and '.join(tier.speed for tier in self.network.tiers)}"
 
 
-def first_workload(auto: Auto, run: Run, network: Network, model: Model | None = None) -> Workload:
+def first_workload(
+    auto: Auto, run: ObservedRun, network: Network, model: Model | None = None
+) -> Workload:
     """Before a step is timed. Collective, unless given the ``model``."""
     values, size = model = model or _model_of(run)
     wire = network.wire_seconds(-1, model, Level(1))
@@ -259,7 +263,7 @@ def first_workload(auto: Auto, run: Run, network: Network, model: Model | None =
     return Workload(step_seconds=step_seconds, **known)
 
 
-def _model_of(run: Run) -> Model:
+def _model_of(run: ObservedRun) -> Model:
     """The largest shard's."""
     own = size_of(run.replicas)
     return Model(*(max(int(each), 1) for each in run.poll(Operation.PROBE, own)[0]))

@@ -12,12 +12,12 @@ from hsgd.planning.estimates import GradientEstimate
 from hsgd.planning.network import UNTIMED, Model, Network, Tier, default_coding
 from hsgd.schedule.hierarchy import Hierarchy, levels_from_json
 from hsgd.schedule.level import Level
-from hsgd.telemetry.run import Run, reading
+from hsgd.telemetry.run import RunLog, reading
 
 _RECENT_STEPS = 1000
 
 
-def workload_figures(run: Run) -> dict[str, Any]:
+def workload_figures(run: RunLog) -> dict[str, Any]:
     """Those of ``Workload``'s arguments that the logs hold."""
     figures: dict[str, Any] = {}
     with reading(run.name):
@@ -43,7 +43,7 @@ def workload_figures(run: Run) -> dict[str, Any]:
     return figures
 
 
-def network_of(run: Run, bandwidths: list[float] | None) -> Network:
+def network_of(run: RunLog, bandwidths: list[float] | None) -> Network:
     """The run's groups, with these bandwidths or those that its rounds show."""
     with reading(run.name):
         hierarchy = hierarchy_of(run)
@@ -60,7 +60,7 @@ def network_of(run: Run, bandwidths: list[float] | None) -> Network:
     return network
 
 
-def levels_of(run: Run) -> list[Level]:
+def levels_of(run: RunLog) -> list[Level]:
     """Its last, as far as the log names them: a user's outer optimizer counts as none."""
     record, found = run.events("levels")[-1], list(hierarchy_of(run).levels)
     if "FlatSpectrum" in record.get("outer", ()):
@@ -69,11 +69,11 @@ def levels_of(run: Run) -> list[Level]:
     return found
 
 
-def _model(run: Run) -> Model:
+def _model(run: RunLog) -> Model:
     return max(Model(each.about["values"], each.about["model_bytes"]) for each in run.ranks)
 
 
-def hierarchy_of(run: Run) -> Hierarchy:
+def hierarchy_of(run: RunLog) -> Hierarchy:
     if run.about.get("worker"):
         raise ValueError(f"{run.name} lacks log.jsonl, in which rank 0 records the levels")
     if not run.events("levels"):
@@ -88,7 +88,7 @@ def hierarchy_of(run: Run) -> Hierarchy:
     return Hierarchy(levels, sum(map(len, stored[-1]["groups"])))
 
 
-def _round_seconds(run: Run, hierarchy: Hierarchy, at: int) -> float | None:
+def _round_seconds(run: RunLog, hierarchy: Hierarchy, at: int) -> float | None:
     """``None`` for an inner level that is never the outermost due, and so is taken to be free."""
     level, changes = hierarchy.levels[at], run.events("levels")
     kinds = [[(e["groups"], e["options"]) for e in each["levels"]] for each in changes]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hsgd.planning.far import is_far
 from hsgd.planning.network import Network
+from hsgd.planning.slow_link import is_slow_link_plan
 from hsgd.schedule.level import Level
 
 
@@ -21,6 +21,6 @@ def extra_models(network: Network, levels: Sequence[Level]) -> float:
         total += (level.compress is not None and children > 2) / group
         # A round's copy, its guess, and a gradient that waits to be flattened.
         passing = bool(level.overlap_steps) * (1 + level.correct_drift) + level.eager
-        total += (passing + held * (level.eager or is_far(level))) / level.fragments
+        total += (passing + held * (level.eager or is_slow_link_plan(level))) / level.fragments
         child = group
     return total

@@ -14,7 +14,7 @@ import torch
 
 from hsgd.errors import require_int, require_within
 from hsgd.rules.codecs import CODECS
-from hsgd.rules.pieces import Parcels
+from hsgd.rules.pieces import PieceFormats
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level, is_list
 from hsgd.schedule.numbers import BLOCK, MOST_WORKERS, PIECE
@@ -206,4 +206,4 @@ def _values(model: Model, level: Level) -> int:
 def _bytes_each(codec: str | Codec) -> float:
     if isinstance(codec, str):
         return CODECS[codec].width / BLOCK
-    return Parcels(codec, torch.float32, torch.device("cpu")).bytes_for(PIECE) / PIECE
+    return PieceFormats(codec, torch.float32, torch.device("cpu")).bytes_for(PIECE) / PIECE

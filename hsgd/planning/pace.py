@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hsgd.engine.observers import Run
+from hsgd.engine.observers import ObservedRun
 
 
 class Pace:
@@ -12,7 +12,7 @@ class Pace:
     we time whole stretches between rounds; on a CPU, each step is a stretch.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ObservedRun) -> None:
         self._stopwatch, self._queues = run.stopwatch, run.device.type != "cpu"
         self._stopwatch.device = run.device
         self.restart()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import combinations_with_replacement, product
 
 from hsgd.errors import require_int
-from hsgd.planning import far
+from hsgd.planning import slow_link
 from hsgd.planning.memory import extra_models
 from hsgd.planning.network import UNTIMED, Model, Network
 from hsgd.planning.workload import Plan as Plan
@@ -92,8 +92,11 @@ def best_plan(
     """
     depth = require_int("the number of tiers", len(network.tiers), 1, MOST_TIERS)
     ratio = _divergence(network, workload)[-1] / workload.noise
-    if far.suits(network, workload, options, leeway) and ratio <= leeway * _MOST_DIVERGENCE_FOR_FAR:
-        lasts = far.candidates(network, workload, options, longest)
+    if (
+        slow_link.suits(network, workload, options, leeway)
+        and ratio <= leeway * _MOST_DIVERGENCE_FOR_FAR
+    ):
+        lasts = slow_link.candidates(network, workload, options, longest)
         # Inside a site, a codec must save a whole step.
         plain, worth = [False] * (len(network.tiers) - 1), workload.step_seconds / _NEGLIGIBLE
         kinds = with_codecs(network, workload.model, plain, options, worth)
@@ -200,8 +203,8 @@ class _Forecast:
         self._scale = _RATE_TIMES_SMOOTHNESS * workload.rate_share
         self._ranks, per_noise = network.ranks, network.workers / workload.noise
         self._far = None
-        if far.is_far(kinds[-1]):
-            self._far = functools.partial(far.outlook, network, workload, kinds[-1])
+        if slow_link.is_slow_link_plan(kinds[-1]):
+            self._far = functools.partial(slow_link.outlook, network, workload, kinds[-1])
         self._divergence = [
             each * per_noise * (_DIVERGENCE_LEFT_BY_CORRECTION if kind.correct_drift else 1)
             for each, kind in zip(_divergence(network, workload), kinds, strict=True)

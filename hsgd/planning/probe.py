@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.connection import Connection, resolve_group
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.comm.options import TransportOptions
 from hsgd.comm.ranks import RankCommunicator
 from hsgd.comm.stopwatch import drain

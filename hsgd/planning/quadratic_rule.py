@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.engine.front import front_end_of
 from hsgd.engine.observers import Observer
 from hsgd.errors import require_int, require_positive

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hsgd.comm.meeting import Operation
+from hsgd.comm.handshake import Operation
 from hsgd.engine.front import front_end_of
 from hsgd.engine.observers import Observer
 from hsgd.power.timetable import Timetable

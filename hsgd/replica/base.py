@@ -18,7 +18,7 @@ from hsgd.replica.chunks import Rows
 from hsgd.replica.learners import Learner
 from hsgd.replica.masters import Masters
 from hsgd.replica.payload import RULES, Payload
-from hsgd.replica.roster import Roster
+from hsgd.replica.synced import SyncedParameters
 from hsgd.replica.tensors import as_real, is_dtensor, local_view, plain_parts
 
 
@@ -41,7 +41,7 @@ class _Widened(NamedTuple):
 class Replicas(abc.ABC):
     def __init__(self, model: nn.Module | None, buffers: BufferRules) -> None:
         self.model, self.buffers, self.masters = model, buffers, Masters()
-        self.roster = Roster(self.listed())
+        self.synced = SyncedParameters(self.listed())
         self._known: tuple[object, Payload] = None, Payload()
         #: At full precision, by slot.
         self._wide: dict[int, _Widened] | None = None
@@ -89,9 +89,9 @@ class Replicas(abc.ABC):
 
     def payload(self) -> Payload:
         """Views of all that a round combines."""
-        roster, wide = self.roster, self._wide or {}
-        roster.follow(listed := self.listed())
-        roster.look_for_thaw()
+        synced, wide = self.synced, self._wide or {}
+        synced.follow(listed := self.listed())
+        synced.look_for_thaw()
         buffers = [
             (e.rule, e.name, self.holder_of(e.tensor)) for e in self.buffers if e.rule in RULES
         ]
@@ -99,7 +99,7 @@ class Replicas(abc.ABC):
         # Views of thousands of tensors take longer to make than to average, so they are kept.
         # They hold on to their memory: an address that matches cannot have been reused.
         places = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in map(local_tensor, tensors)]
-        key = places, roster.positions, roster.moving(), [each[:2] for each in buffers], [*wide]
+        key = places, synced.positions, synced.moving(), [each[:2] for each in buffers], [*wide]
         if key != self._known[0]:
             with torch.inference_mode(False):
                 self._known = key, self._assembled(listed, buffers)
@@ -121,24 +121,24 @@ class Replicas(abc.ABC):
     def widen(self) -> None:
         """Again, inside ``at_full_precision``, if the roster has changed."""
         self._narrow()
-        self._wide, roster, learners = {}, self.roster, self.learners()
-        if not roster.precision and not any(each.may_hold_weights for each in learners):
+        self._wide, synced, learners = {}, self.synced, self.learners()
+        if not synced.precision and not any(each.may_hold_weights for each in learners):
             return
-        roster.follow(self.listed())
-        slots, enrolled, found = roster.moving(), roster.enrolled, []
+        synced.follow(self.listed())
+        slots, enrolled, found = synced.moving(), synced.enrolled, []
         for learner in learners:
             listed = learner.listed()
-            wanted = [listed[roster.positions[slot]] for slot in slots]
+            wanted = [listed[synced.positions[slot]] for slot in slots]
             held = self.masters.find(learner, wanted)
             found.append([[*map(learner.view, held.get(id(each), ()))] for each in wanted])
-        if not roster.precision and not any(map(any, found)):
+        if not synced.precision and not any(map(any, found)):
             return
         for slot, *copies in zip(slots, *found, strict=True):
             widest = max((each[0].itemsize for each in copies if each), default=0)
-            roster.precision = max(roster.precision, widest * (widest > enrolled[slot].itemsize))
+            synced.precision = max(synced.precision, widest * (widest > enrolled[slot].itemsize))
         for slot, *copies in zip(slots, *found, strict=True):
             own = self.view(enrolled[slot])
-            wider = {4: torch.float32, 8: torch.float64}.get(roster.precision, own.dtype)
+            wider = {4: torch.float32, 8: torch.float64}.get(synced.precision, own.dtype)
             dtype = wider if wider.itemsize > own.itemsize else own.dtype
             first = copies[0][0] if len(copies) == 1 and copies[0] else None
             if first is not None and (first.dtype, first.device) == (dtype, own.device):
@@ -150,15 +150,15 @@ class Replicas(abc.ABC):
 
     def written(self) -> list[Tensor]:
         """At full precision: the moving parameters, and their master copies."""
-        enrolled, wide = self.roster.enrolled, (self._wide or {}).values()
+        enrolled, wide = self.synced.enrolled, (self._wide or {}).values()
         copies = [each for widened in wide for own in widened.copies for each in own]
-        return [self.view(enrolled[slot]) for slot in self.roster.moving()] + copies
+        return [self.view(enrolled[slot]) for slot in self.synced.moving()] + copies
 
     def moments(self, row: int) -> dict[str, Tensor]:
         """One learner's, but for master copies."""
         held = (self._wide or {}).values()
         copies = {each.data_ptr() for widened in held for each in widened.copies[row]}
-        found = self.learners()[row].moments(self.roster.positions)
+        found = self.learners()[row].moments(self.synced.positions)
         return {name: each for name, each in found.items() if each.data_ptr() not in copies}
 
     def renew(self, rows: Rows | None = None) -> None:
@@ -180,9 +180,9 @@ class Replicas(abc.ABC):
                     each.copy_(values[learner.rows])  # free, if it is the same
 
     def _assembled(self, listed: list[Tensor], buffers: list[tuple[str, str, Tensor]]) -> Payload:
-        wide, enrolled = self._wide or {}, enumerate(self.roster.enrolled)
+        wide, enrolled = self._wide or {}, enumerate(self.synced.enrolled)
         views = [wide[slot].values if slot in wide else self.view(each) for slot, each in enrolled]
-        payload = Payload([views[slot] for slot in self.roster.moving()], parameters=views)
+        payload = Payload([views[slot] for slot in self.synced.moving()], parameters=views)
         for rule, name, tensor in buffers:
             # By way of .data: autograd may hold them for a backward pass, which does not read them.
             for at, part in enumerate(plain_parts(tensor)):
@@ -195,6 +195,6 @@ class Replicas(abc.ABC):
 
 def size_of(replicas: Replicas) -> tuple[int, int]:
     """The values and bytes of the parameters that one local worker sends."""
-    enrolled = replicas.roster.enrolled
-    tensors = [replicas.view(enrolled[slot])[0] for slot in replicas.roster.moving()]
+    enrolled = replicas.synced.enrolled
+    tensors = [replicas.view(enrolled[slot])[0] for slot in replicas.synced.moving()]
     return sum(each.numel() for each in tensors), sum(each.nbytes for each in tensors)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hsgd._torch import copy_each
-from hsgd.comm.base import Form, Seat
+from hsgd.comm.base import ChunkAssignment, Form
 
 #: A tensor up to this size is written only once all of its result has arrived. Holding back more
 #: would break the bound on extra memory, so larger tensors are written in parts of this size.
@@ -136,11 +136,13 @@ def starts_of(sizes: Sequence[int], unit: int) -> list[int]:
     return [0, *accumulate(-(-size // unit) * unit for size in sizes)]
 
 
-def cut(tensors: Sequence[Tensor], seats: Sequence[Seat], unit: int = 1) -> list[Chunk]:
+def cut(
+    tensors: Sequence[Tensor], assignments: Sequence[ChunkAssignment], unit: int = 1
+) -> list[Chunk]:
     """A chunk for each seat. Together they hold each value once."""
     sizes = [each.numel() // each.shape[0] for each in tensors]
     starts, chunks = starts_of(sizes, unit), []
-    for start, stop, *_ in seats:
+    for start, stop, *_ in assignments:
         parts: list[Tensor | int] = []
         finished = count = 0
         for at in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):

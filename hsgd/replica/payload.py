@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Form, Seat
+from hsgd.comm.base import ChunkAssignment, Form
 from hsgd.replica.chunks import Chunk, cut
 
 _SMALL_TENSOR = 4096
@@ -70,14 +70,14 @@ class Payload:
         return any(start < stop for (_, stop), (start, _) in pairwise(extents))
 
     def chunks(
-        self, name: object, tensors: list[Tensor], seats: Sequence[Seat], unit: int
+        self, name: object, tensors: list[Tensor], assignments: Sequence[ChunkAssignment], unit: int
     ) -> list[Chunk]:
         """Of those of its ``tensors`` that go by this name. Making thousands of views takes longer
         than averaging them, so they are kept.
         """
-        key = name, unit, tuple(seat.stop for seat in seats)
+        key = name, unit, tuple(assignment.stop for assignment in assignments)
         if key not in self._cuts:
-            self._cuts[key] = cut(tensors, seats, unit)
+            self._cuts[key] = cut(tensors, assignments, unit)
         return self._cuts[key]
 
     def nonfinite_rows(self) -> list[int]:

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Seat
+from hsgd.comm.base import ChunkAssignment
 from hsgd.replica.chunks import Chunk, cut, starts_of
 from hsgd.schedule.numbers import BLOCK, PIECE, sum_dtype
 
@@ -30,7 +30,9 @@ class Span:
         first, *others = {each.dtype for each in self.of(model)}
         return self.dtype if others or first.itemsize > self.dtype.itemsize else first
 
-    def parts_of(self, slots: Collection[int], seats: Sequence[Seat]) -> dict[int, list[slice]]:
+    def parts_of(
+        self, slots: Collection[int], assignments: Sequence[ChunkAssignment]
+    ) -> dict[int, list[slice]]:
         """By chunk, where in it these parameters lie. Neighbours are joined."""
         runs: list[list[int]] = []
         for slot, (start, stop) in enumerate(
@@ -42,10 +44,13 @@ class Span:
                 runs.append([start, stop])
         found: dict[int, list[slice]] = {}
         for start, stop in runs:
-            for at in range(bisect_right(seats, start, key=lambda seat: seat.stop), len(seats)):
-                if (first := seats[at].start) >= stop:
+            for at in range(
+                bisect_right(assignments, start, key=lambda assignment: assignment.stop),
+                len(assignments),
+            ):
+                if (first := assignments[at].start) >= stop:
                     break
-                part = slice(max(start - first, 0), min(stop, seats[at].stop) - first)
+                part = slice(max(start - first, 0), min(stop, assignments[at].stop) - first)
                 found.setdefault(at, []).append(part)
         return found
 
@@ -75,6 +80,8 @@ class Span:
     def of(self, model: Sequence[Tensor]) -> list[Tensor]:
         return list(model[self.tensors.start : self.tensors.stop])
 
-    def chunks(self, model: Sequence[Tensor], seats: Sequence[Seat]) -> list[Chunk]:
+    def chunks(
+        self, model: Sequence[Tensor], assignments: Sequence[ChunkAssignment]
+    ) -> list[Chunk]:
         """Of the model, or of any tensors that are shaped like it."""
-        return cut(self.of(model), seats, BLOCK)
+        return cut(self.of(model), assignments, BLOCK)

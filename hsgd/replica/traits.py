@@ -15,7 +15,7 @@ from hsgd.replica.several import members_of
 def traits_of(replicas: Replicas) -> dict[str, Any]:
     """Those arguments of ``Workload``. They are of whole tensors, and so the same on all shards."""
     found = hidden_matrices(replicas.model, replicas.listed())
-    hidden, enrolled = {id(replicas.holder_of(each)) for each in found}, replicas.roster.enrolled
+    hidden, enrolled = {id(replicas.holder_of(each)) for each in found}, replicas.synced.enrolled
     sizes = [each.numel() // len(replicas.view(each)) for each in enrolled]
     inside = sum(size for size, each in zip(sizes, enrolled, strict=True) if id(each) in hidden)
     inner = _kind_of(members_of(replicas.learners()[0].optimizer))

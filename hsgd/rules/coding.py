@@ -24,9 +24,12 @@ class Coding:
         #: By chunk.
         self.coders: list[Coder]
         if isinstance(codec, Codec):
-            parcels, sizes = pieces.Parcels(codec, span.dtype, device), [b - a for a, b in cuts]
+            formats, sizes = (
+                pieces.PieceFormats(codec, span.dtype, device),
+                [b - a for a, b in cuts],
+            )
             self.coders = [
-                pieces.PieceCoder(parcels, *each) for each in zip(self._pieces, sizes, strict=True)
+                pieces.PieceCoder(formats, *each) for each in zip(self._pieces, sizes, strict=True)
             ]
         elif codec == "sign":
             self.coders = [Padded(CODECS[codec], span.gaps_in(*cut)) for cut in cuts]

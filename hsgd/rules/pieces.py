@@ -20,7 +20,7 @@ _ALIGNMENT = 8
 _Forms = list[tuple[torch.Size, torch.dtype]]
 
 
-class Parcels:
+class PieceFormats:
     """What a ``Codec`` makes of a piece of each size, found by trying it."""
 
     def __init__(self, codec: Codec, dtype: torch.dtype, device: torch.device) -> None:
@@ -66,9 +66,9 @@ class Parcels:
 class PieceCoder(Coder):
     """For one chunk, which has these ``pieces``."""
 
-    def __init__(self, parcels: Parcels, pieces: Sequence[slice], size: int) -> None:
-        self._parcels, self._size = parcels, size
-        stops = list(accumulate(parcels.bytes_for(each.stop - each.start) for each in pieces))
+    def __init__(self, formats: PieceFormats, pieces: Sequence[slice], size: int) -> None:
+        self._formats, self._size = formats, size
+        stops = list(accumulate(formats.bytes_for(each.stop - each.start) for each in pieces))
         self._places = list(zip(pieces, map(slice, [0, *stops], stops), strict=False))
 
     def bytes_for(self, size: int) -> int:
@@ -77,7 +77,7 @@ class PieceCoder(Coder):
     def pack(self, values: Tensor, wire: Tensor) -> None:
         for row, bytes_ in zip(values, wire.zero_(), strict=True):
             for piece, place in self._places:
-                self._parcels.encode(row[piece], bytes_[place])
+                self._formats.encode(row[piece], bytes_[place])
         values -= self.decode(wire, values.dtype)
 
     def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor:
@@ -85,7 +85,7 @@ class PieceCoder(Coder):
         for row, bytes_ in zip(values, wire, strict=True):
             for piece, place in self._places:
                 size = piece.stop - piece.start
-                row[piece] = self._parcels.decoded(self._parcels.views(bytes_[place], size), size)
+                row[piece] = self._formats.decoded(self._formats.views(bytes_[place], size), size)
         return values
 
 

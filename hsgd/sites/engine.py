@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from hsgd.comm.base import at_once
-from hsgd.comm.meeting import Header, Operation
+from hsgd.comm.handshake import Header, Operation
 from hsgd.comm.store.documents import next_round
 from hsgd.comm.traffic import LevelTraffic
-from hsgd.engine import handover, journeys, stored
+from hsgd.engine import handover, stored, tasks
 from hsgd.engine.context import Context
 from hsgd.engine.engine import Engine
 from hsgd.engine.fragment import Fragment
@@ -27,10 +27,10 @@ from hsgd.replica.chunks import Writer
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level
 from hsgd.sites import joining, rule
-from hsgd.sites.atlas import Atlas
-from hsgd.sites.parcels import Item, on_cpu
 from hsgd.sites.rounds import CHANGED, SiteGroup
 from hsgd.sites.site import Site
+from hsgd.sites.tensor_index import TensorIndex
+from hsgd.sites.tensor_io import Item, on_cpu
 
 #: The others may close a round while a site catches up. Seldom twice, as they then wait for it.
 _MOST_CHASES = 3
@@ -60,11 +60,11 @@ class SiteEngine(Engine):
         """Collective."""
         self.prepare("construction", counting=False)
         across = self.across
-        across.atlas = Atlas(self.replicas)  # type: ignore[arg-type]
+        across.index = TensorIndex(self.replicas)  # type: ignore[arg-type]
         across.rule = rule.rule_of(across.level, across.fragments)
         with self.precisely():
             self.context.look()
-            founded = joining.join(self.site, across.atlas, across)
+            founded = joining.join(self.site, across.index, across)
         self._catch_up(has_state=founded)
         self.observers.append(_Place(self.site, self.state))
         self._tell_pace()
@@ -142,7 +142,7 @@ class SiteEngine(Engine):
     def close(self) -> None:
         self.site.leave()
         super().close()
-        self.site.conductor.crew.close()
+        self.site.dispatch.control.close()
 
     def _is_current(self, schedule: stored.Schedule, options: dict[str, Any] | None) -> bool:
         """Whether a state was saved where this site now stands, and so can be taken up whole."""
@@ -195,7 +195,7 @@ class SiteEngine(Engine):
         site, across = self.site, self.across
         if across.ended_at is None or most > across.ended_at:
             self.context.look()
-            own, buffers = self.context.parameters, joining.buffers_of(across.atlas, self.context)
+            own, buffers = self.context.parameters, joining.buffers_of(across.index, self.context)
             items = [
                 Item(
                     "model",
@@ -254,9 +254,9 @@ class SiteEngine(Engine):
         context.look()
         for fragment in across.fragments:
             whole, writer = self._on_all(fragment, fragment.held_anchor()), Writer(across.members)
-            for chunk, seat in zip(fragment.chunks(), fragment.deal.seats, strict=True):
-                writer.write(chunk, whole[:, seat.start : seat.stop])
-        buffers = joining.buffers_of(across.atlas, context)
+            for chunk, assignment in zip(fragment.chunks(), fragment.plan.assignments, strict=True):
+                writer.write(chunk, whole[:, assignment.start : assignment.stop])
+        buffers = joining.buffers_of(across.index, context)
         for place, _ in self.site.shared.buffer_places:
             buffers[place.name][0] = self.site.shared.buffers[place.name]
         joining.from_first_worker(context, [*buffers.values()], next_round(self.site.last))
@@ -275,11 +275,11 @@ class SiteEngine(Engine):
         """From the keepers' stretches, the whole on every worker."""
         whole, group = held.new_empty(1, fragment.span.size), self.across.group
 
-        def kept(leg: journeys.Leg) -> Any:
-            return at_once(held[:, fragment.held[leg.at]] if leg.seat.keeps else None)
+        def kept(ctx: tasks.ChunkContext) -> Any:
+            return at_once(held[:, fragment.held[ctx.at]] if ctx.assignment.holds else None)
 
-        self.comm.meet([group], Header(Operation.CATCHING_UP, next_round(self.site.last)))
-        self.comm.stream(journeys.filling(self.comm, group, fragment, kept, whole))
+        self.comm.handshake([group], Header(Operation.CATCHING_UP, next_round(self.site.last)))
+        self.comm.stream(tasks.filling(self.comm, group, fragment, kept, whole))
         return whole
 
     def _tell_pace(self) -> None:

@@ -6,11 +6,11 @@ import torch.distributed as dist
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.connection import Connection
-from hsgd.comm.crew import Crew
-from hsgd.comm.meeting import on_all
+from hsgd.comm.control_group import ControlGroup
+from hsgd.comm.handshake import on_all
 from hsgd.engine.context import Context
 from hsgd.errors import SyncError
-from hsgd.sites.conducting import Conductor
+from hsgd.sites.dispatch import LeaderDispatch
 from hsgd.sites.settings import Sites, open_store
 from hsgd.sites.site import Site
 
@@ -24,11 +24,11 @@ def open_site(settings: Sites, context: Context, workers: dist.ProcessGroup | No
     shards, limit = context.replicas.shard_groups(), _TIMEOUTS * context.timeout
     groups = [workers, *shards] if workers is not None and workers.size() > 1 else shards
     place = [comm.local_workers[0], *(each.rank() for each in shards)]
-    conductor = Conductor(Crew([Connection(each, limit) for each in groups], place))
+    dispatch = LeaderDispatch(ControlGroup([Connection(each, limit) for each in groups], place))
     store, _ = on_all(
         lambda: open_store(settings.store, settings.store_options, context.timeout.total_seconds()),
-        lambda report: conductor.gather(report, 0),
+        lambda report: dispatch.gather(report, 0),
         lambda rank, reason: SyncError(f"rank {rank}: {reason}", step=0),
         lambda _: None,
     )
-    return Site(settings, store, conductor, sum(comm.weights))
+    return Site(settings, store, dispatch, sum(comm.weights))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import File, Record, Run, Snapshot, TensorFacts
+from hsgd.comm.store.documents import File, Record, RunSpec, Snapshot, TensorFacts
 from hsgd.comm.store.history import History, read_run
 from hsgd.comm.store.store import Store
 from hsgd.errors import CheckpointError, NoCheckpoint, SyncError
@@ -20,16 +20,16 @@ from hsgd.rules.spectrum import flatten_
 from hsgd.schedule.level import Level
 from hsgd.schedule.numbers import sum_dtype
 from hsgd.schedule.recipes import from_stored_form
-from hsgd.sites import parcels
-from hsgd.sites.cargo import Cargo, Codings, frozen_in
-from hsgd.sites.parcels import Pieces, Place
+from hsgd.sites import tensor_io
+from hsgd.sites.payload import Codings, RoundPayload, frozen_in
 from hsgd.sites.settings import Sites, open_store
 from hsgd.sites.shared import outer_state_in
+from hsgd.sites.tensor_io import Pieces, ShardBox
 
 _TIMEOUT = 600.0
 
 
-def open_run(where: Any, timeout: float = _TIMEOUT) -> tuple[Store, Run]:
+def open_run(where: Any, timeout: float = _TIMEOUT) -> tuple[Store, RunSpec]:
     address = (where.store, where.store_options) if isinstance(where, Sites) else (where, {})
     store = open_store(*address, min(timeout, 20.0), create=False)  # a wrong address shows soon
     if (run := read_run(store)) is None:
@@ -54,7 +54,7 @@ def current_model(where: Any) -> dict[str, Tensor]:
 class _Reader:
     """A store holds no code. So it replays rounds only if their rule is hsgd's or torch's own."""
 
-    def __init__(self, store: Store, run: Run) -> None:
+    def __init__(self, store: Store, run: RunSpec) -> None:
         self._store, self._run = store, run
         self._facts = [each for each in run.tensors if not each.dtype.startswith("quantised")]
         trained = [(each.place[0], _form(each)[1]) for each in self._facts if each.place]
@@ -64,7 +64,7 @@ class _Reader:
             shape, dtype = _form(each)
             if each.place:
                 dtype = torch.float64 if each.place[0] in wide else sum_dtype(dtype)
-            self._places[each.name] = Place.all_of(each.name, shape, dtype)
+            self._places[each.name] = ShardBox.all_of(each.name, shape, dtype)
         self._values: dict[str, Tensor] = {}
         self._states: dict[str, dict[str, Any]] = {}
         #: The first round that could not be replayed.
@@ -91,10 +91,10 @@ class _Reader:
         ]
         buffers *= whole or turn == level.fragments - 1
         places = [self._places[each.name] for each in due]
-        cargo = Cargo(self._store, Codings(level), record.kind, places, buffers)
-        cargo.take(record)
-        self._values |= {place.name: cargo.mean(place) for place, _ in buffers}
-        for each, change in zip(due, map(cargo.mean, places), strict=True):
+        payload = RoundPayload(self._store, Codings(level), record.kind, places, buffers)
+        payload.take(record)
+        self._values |= {place.name: payload.mean(place) for place, _ in buffers}
+        for each, change in zip(due, map(payload.mean, places), strict=True):
             anchor, moved = self._values[each.name], self._values[each.name] + change
             if whole or rule["outer_optimizer"] is None:
                 self._values[each.name] = change if whole else moved
@@ -114,7 +114,7 @@ class _Reader:
             warnings.warn("quantised tensors are left out: load with strict=False", stacklevel=4)
         base, model = self._fetched(self._run.base), dict[str, Tensor]()
         for each in self._facts:
-            place, dtype = self._places[each.name], parcels.dtype_named(each.dtype)
+            place, dtype = self._places[each.name], tensor_io.dtype_named(each.dtype)
             values = self._values.get(each.name)
             values = (
                 place.assembled(base.pop(each.name, {}).get("base", []))
@@ -155,10 +155,10 @@ class _Reader:
         found: dict[str, dict[str, Pieces]] = defaultdict(lambda: defaultdict(list))
 
         def size_of(entry: Any) -> int | None:
-            dtype = parcels.dtype_named(entry.dtype)
+            dtype = tensor_io.dtype_named(entry.dtype)
             return math.prod(entry.shape) * dtype.itemsize if entry.tensor in self._places else None
 
-        for pieces in parcels.download(self._store, files, size_of, sum(e.size for e in files)):
+        for pieces in tensor_io.download(self._store, files, size_of, sum(e.size for e in files)):
             for entry, values in pieces:
                 found[entry.tensor][entry.role].append((entry, values.view(entry.shape)))
         return found
@@ -166,5 +166,5 @@ class _Reader:
 
 def _form(tensor: TensorFacts) -> tuple[tuple[int, ...], torch.dtype]:
     """As real numbers."""
-    dtype = parcels.dtype_named(tensor.dtype)
+    dtype = tensor_io.dtype_named(tensor.dtype)
     return ((*tensor.shape, 2), dtype.to_real()) if dtype.is_complex else (tensor.shape, dtype)

@@ -9,26 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Grain, Journey, at_once
-from hsgd.comm.meeting import Attendance
+from hsgd.comm.base import ChunkTask, Constraints, at_once
+from hsgd.comm.handshake import Participants
 from hsgd.comm.store.documents import Record
-from hsgd.engine import journeys
-from hsgd.engine.census import Census
+from hsgd.engine import tasks
 from hsgd.engine.context import Context
 from hsgd.engine.fragment import Fragment
+from hsgd.engine.fragment_sync import FragmentSync
 from hsgd.engine.group import GroupState
-from hsgd.engine.journeys import Leg
 from hsgd.engine.round import Outcome, Round
-from hsgd.engine.turn import Turn
+from hsgd.engine.summary import ParameterSummary
+from hsgd.engine.tasks import ChunkContext
 from hsgd.replica import extras
 from hsgd.replica.chunks import Rows
 from hsgd.replica.span import Span
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.sites import rule
-from hsgd.sites.atlas import Atlas
-from hsgd.sites.parcels import Item, on_cpu
 from hsgd.sites.shared import legs_of, position_of
 from hsgd.sites.site import Site
+from hsgd.sites.tensor_index import TensorIndex
+from hsgd.sites.tensor_io import Item, on_cpu
 
 CHANGED = (
     "across sites, the trained parameters are fixed when the run is founded, but these have been "
@@ -39,39 +39,46 @@ CHANGED = (
 class SiteFragment(Fragment):
     """Each tensor lies whole with one worker, so that sites of any size can swap it."""
 
-    def _grain(self) -> Grain:
-        whole = self.span.of(self._context.replicas.roster.enrolled)
+    def _constraints(self) -> Constraints:
+        whole = self.span.of(self._context.replicas.synced.enrolled)
         pairs = zip(self.span.starts, whole, strict=True)
-        return super()._grain()._replace(bundles=[(start, each.numel()) for start, each in pairs])
+        return (
+            super()
+            ._constraints()
+            ._replace(unsplittable=[(start, each.numel()) for start, each in pairs])
+        )
 
     def _held_matrices(self) -> list[int]:
-        return [at for at in self.matrices if self.deal.bundles[at]]
+        return [at for at in self.matrices if self.plan.held_ranges[at]]
 
 
-class SiteTurn(Turn):
-    def part(self, census: Census) -> dict[int, Tensor]:
+class SiteTurn(FragmentSync):
+    def part(self, census: ParameterSummary) -> dict[int, Tensor]:
         """By position, the coded change of each tensor that this rank holds."""
         fragment, wires = self.fragment, defaultdict(list)
-        frozen, self._left = fragment.span.parts_of(set(census.frozen), fragment.deal.seats), {}
-        for leg in legs_of(fragment, fragment.held):
-            setting = self._read, Rows([0]), frozen.get(leg.at, ()), leg
-            wire, self._left[leg.at] = journeys.encoded(fragment, *setting)
-            wires[position_of(fragment, leg.at)].append(wire)
+        frozen, self._left = (
+            fragment.span.parts_of(set(census.frozen), fragment.plan.assignments),
+            {},
+        )
+        for ctx in legs_of(fragment, fragment.held):
+            setting = self._read, Rows([0]), frozen.get(ctx.at, ()), ctx
+            wire, self._left[ctx.at] = tasks.encoded(fragment, *setting)
+            wires[position_of(fragment, ctx.at)].append(wire)
         return {at: torch.cat(each, dim=1)[0].cpu() for at, each in wires.items()}  # type: ignore[arg-type]
 
-    def onwards(self, rule: journeys.Rule, steps_outer: bool) -> list[Journey[None]]:
+    def onwards(self, rule: tasks.Rule, steps_outer: bool) -> list[ChunkTask[None]]:
         """From the keepers' results to the models."""
         fragment, state = self.fragment, self._state
         self._skip(set())
         self._unsettled = steps_outer and fragment.outer is not None and fragment.outer.waits
 
-        def with_residual(leg: Leg) -> Journey[Any]:
-            result, left = (yield from rule(leg)), self._left.pop(leg.at, None)
+        def with_residual(ctx: ChunkContext) -> ChunkTask[Any]:
+            result, left = (yield from rule(ctx)), self._left.pop(ctx.at, None)
             return result if left is None else left.add_(result)
 
-        paths = self._comm.paths([state.group], fragment.deal, fragment.span.dtype.itemsize)
+        paths = self._comm.paths([state.group], fragment.plan, fragment.span.dtype.itemsize)
         way = fragment.form, with_residual, self._write, self._shares
-        return journeys.journeys(self._comm, fragment.deal, paths, *way)
+        return tasks.tasks(self._comm, fragment.plan, paths, *way)
 
 
 class SiteRound(Round):
@@ -100,11 +107,11 @@ class SiteRound(Round):
         return self._state.site.shared.has_buffers(self.outcome.fragments[0])
 
     def _journeys(
-        self, _: GroupState, attendance: Attendance, census: Census
-    ) -> list[Journey[None]]:
+        self, _: GroupState, participants: Participants, census: ParameterSummary
+    ) -> list[ChunkTask[None]]:
         state, outcome, turn = self._state, self.outcome, self._turns[0]
         assert isinstance(turn, SiteTurn)
-        site, number, atlas = state.site, outcome.fragments[0], state.atlas
+        site, number, index = state.site, outcome.fragments[0], state.index
         if rule.rule_of(state.level, state.fragments) != state.rule:
             raise ValueError("across sites, the outer optimizer's settings may not change in a run")
         shared, wires = site.shared, turn.part(census)
@@ -112,18 +119,18 @@ class SiteRound(Round):
             Item("change", e.place, wires[e.position]) for e in shared.held[number] if e.place.size
         ]
         items += shared.sample(number, site.turns // len(state.fragments))
-        buffers = {atlas.buffer_named(key): each for key, each in self._extras.items()}
+        buffers = {index.buffer_named(key): each for key, each in self._extras.items()}
         own = shared.places(number)[1]
         items += [Item("buffer", place, on_cpu(buffers[place.name][0])) for place, _ in own]
-        frozen = [atlas.parameters[at] for at in census.frozen if at in turn.fragment.span.tensors]
-        self._record, cargo = site.exchange(outcome.step, number, items, frozen)
+        frozen = [index.parameters[at] for at in census.frozen if at in turn.fragment.span.tensors]
+        self._record, payload = site.exchange(outcome.step, number, items, frozen)
         if self._record is None:  # the model keeps what it has sent, for its next round
-            cargo.hold(site.token, items)
-            sent = shared.chunks_of(number, lambda place: cargo.values(site.token, place))
+            payload.hold(site.token, items)
+            sent = shared.chunks_of(number, lambda place: payload.values(site.token, place))
 
-            def unsent(leg: Leg) -> Journey[Any]:
+            def unsent(ctx: ChunkContext) -> ChunkTask[Any]:
                 return at_once(
-                    turn.fragment.anchor_at(leg.at) + sent(leg) if leg.seat.keeps else None
+                    turn.fragment.anchor_at(ctx.at) + sent(ctx) if ctx.assignment.holds else None
                 )
 
             return turn.onwards(unsent, False)
@@ -133,15 +140,15 @@ class SiteRound(Round):
         for place in dict(own):
             buffers[place.name][0] = shared.buffers[place.name]
         from_first = extras.as_payload(outcome.after), Rows([0]), state.group.workers[1:]
-        ruled = turn.onwards(shared.rule(self._record, cargo, turn.settle), True)
-        return ruled + journeys.plain(self.comm, self._groups, *from_first)
+        ruled = turn.onwards(shared.rule(self._record, payload, turn.settle), True)
+        return ruled + tasks.plain(self.comm, self._groups, *from_first)
 
 
 class SiteGroup(GroupState):
     """Its anchor is the run's. Once joined, nothing that this site does alone may move it."""
 
     round_class = SiteRound
-    atlas: Atlas
+    index: TensorIndex
 
     def __init__(self, site: Site, context: Context, hierarchy: Hierarchy, group: Group) -> None:
         super().__init__(context, hierarchy, group, None)
@@ -169,6 +176,6 @@ class SiteGroup(GroupState):
                 stacklevel=2,
             )
 
-    def start_from_model(self, origin: int, step: int, first_fragment: int = 0) -> None:
+    def start_from_model(self, anchor_checksum: int, step: int, first_fragment: int = 0) -> None:
         if not self.site.has_joined:
             super().start_from_model(0, step, first_fragment)

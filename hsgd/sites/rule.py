@@ -8,7 +8,7 @@ from dataclasses import fields
 from itertools import zip_longest
 from typing import Any
 
-from hsgd.comm.store.documents import Run, TensorFacts
+from hsgd.comm.store.documents import RunSpec, TensorFacts
 from hsgd.engine.fragment import Fragment
 from hsgd.errors import MismatchError
 from hsgd.schedule.hierarchy import Hierarchy
@@ -63,7 +63,7 @@ def rule_of(level: Level, fragments: Sequence[Fragment]) -> dict[str, Any]:
     return json.loads(json.dumps(coding_of(level) | flat | outer))
 
 
-def require_fit(run: Run, rule: dict[str, Any], tensors: Sequence[TensorFacts]) -> None:
+def require_fit(run: RunSpec, rule: dict[str, Any], tensors: Sequence[TensorFacts]) -> None:
     def refuse(theirs: object, own: object) -> None:
         raise MismatchError(
             f"this site does not fit the run in the store, which has {str(theirs)[:300]} where "

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Form, Journey, interleave
+from hsgd.comm.base import ChunkTask, Form, interleave
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Entry, File, Record
 from hsgd.comm.store.store import Store
-from hsgd.engine import journeys
+from hsgd.engine import tasks
 from hsgd.engine.fragment import Fragment
-from hsgd.engine.journeys import Leg
-from hsgd.sites import parcels
-from hsgd.sites.atlas import Atlas
-from hsgd.sites.cargo import Cargo, frozen_in
-from hsgd.sites.parcels import Item, Place, on_cpu
+from hsgd.engine.tasks import ChunkContext
+from hsgd.sites import tensor_io
+from hsgd.sites.payload import RoundPayload, frozen_in
+from hsgd.sites.tensor_index import TensorIndex
+from hsgd.sites.tensor_io import Item, ShardBox, on_cpu
 
 #: A sample has at least so many values, and one for so many bytes of a part.
 _LEAST_SAMPLE, _BYTES_FOR_A_SAMPLED_VALUE = 256, 256
@@ -33,7 +33,7 @@ class Held(NamedTuple):
 
     fragment: Fragment
     position: int
-    place: Place
+    place: ShardBox
 
     @property
     def anchor(self) -> Tensor:
@@ -45,26 +45,26 @@ class Held(NamedTuple):
 
 
 class Shared:
-    def __init__(self, atlas: Atlas, fragments: Sequence[Fragment], leads: bool) -> None:
+    def __init__(self, index: TensorIndex, fragments: Sequence[Fragment], leads: bool) -> None:
         """The worker that ``leads`` looks after the buffers."""
-        self.fragments, self._atlas = fragments, atlas
+        self.fragments, self._atlas = fragments, index
         self.held = [
             [
-                Held(each, at, atlas.place(atlas.parameters[slot], each.span.dtype))
+                Held(each, at, index.place(index.parameters[slot], each.span.dtype))
                 for at, slot in enumerate(each.span.tensors)
-                if each.deal.bundles[at]
+                if each.plan.held_ranges[at]
             ]
             for each in fragments
         ]
         self._by_name = {each.place.name: each for own in self.held for each in own}
-        self.buffer_places = [(atlas.place(n), rule) for n, rule in atlas.buffers.items() if leads]
+        self.buffer_places = [(index.place(n), rule) for n, rule in index.buffers.items() if leads]
         self.buffers: dict[str, Tensor] = {}
 
     def turn_of(self, record: Record) -> int | None:
         """The fragment that a record is about; ``None`` for all."""
         return (record.turns - 1) % len(self.fragments) if record.kind == "change" else None
 
-    def places(self, turn: int | None) -> tuple[list[Place], list[tuple[Place, str]]]:
+    def places(self, turn: int | None) -> tuple[list[ShardBox], list[tuple[ShardBox, str]]]:
         held = self._by_name.values() if turn is None else self.held[turn]
         return [each.place for each in held], self.buffer_places * self.has_buffers(turn)
 
@@ -83,7 +83,7 @@ class Shared:
                 values = on_cpu(torch.as_tensor(value, dtype=_exact(value)))
                 yield Item(
                     f"{role}/{key}",
-                    Place.all_of(each.place.name, values.shape, values.dtype),
+                    ShardBox.all_of(each.place.name, values.shape, values.dtype),
                     values,
                 )
         for place, _ in self.buffer_places:
@@ -96,14 +96,14 @@ class Shared:
             if (place := places.get(entry.tensor)) is None:
                 return None
             if entry.role.startswith(("other/", "number/")):
-                return parcels.raw_bytes(entry, parcels.dtype_named(entry.dtype))
-            return None if place.overlap(entry) is None else parcels.raw_bytes(entry, place.dtype)
+                return tensor_io.raw_bytes(entry, tensor_io.dtype_named(entry.dtype))
+            return None if place.overlap(entry) is None else tensor_io.raw_bytes(entry, place.dtype)
 
         most = _MOST_COPIES * sum(
             math.prod(e.whole) * e.dtype.itemsize + 64 for e in places.values()
         )
-        found: dict[str, dict[str, parcels.Pieces]] = defaultdict(lambda: defaultdict(list))
-        for pieces in parcels.download(store, files, size_of, most):
+        found: dict[str, dict[str, tensor_io.Pieces]] = defaultdict(lambda: defaultdict(list))
+        for pieces in tensor_io.download(store, files, size_of, most):
             for entry, values in pieces:
                 found[entry.tensor][entry.role].append((entry, values.view(entry.shape)))
         for place, _ in self.buffer_places:
@@ -139,41 +139,41 @@ class Shared:
             items += [Item(role, place, on_cpu(v[region])) for role, v in _vectors(each).items()]
         return items
 
-    def receive(self, record: Record, cargo: Cargo) -> None:
+    def receive(self, record: Record, payload: RoundPayload) -> None:
         """All of a round but its changes."""
-        for entry, values in cargo.samples():
+        for entry, values in payload.samples():
             held = self._by_name.get(entry.tensor)
             own = held and _vectors(held).get(entry.role)
             if held and own is not None and (regions := held.place.overlap(entry)):
                 own[regions[1]] = values[regions[0]].to(own.device)
         turn = self.turn_of(record)
         for place, _ in self.places(turn)[1]:
-            self.buffers[place.name] = cargo.mean(place)
+            self.buffers[place.name] = payload.mean(place)
         for each in self._by_name.values() if turn is None else ():
-            each.anchor.copy_(cargo.mean(each.place))
+            each.anchor.copy_(payload.mean(each.place))
 
-    def rule(self, record: Record, cargo: Cargo, settle: Callable[[], None]) -> journeys.Rule:
+    def rule(self, record: Record, payload: RoundPayload, settle: Callable[[], None]) -> tasks.Rule:
         """Takes a round's changes through the engine's rules."""
         turn = self.turn_of(record)
         assert turn is not None
         fragment, frozen = self.fragments[turn], frozen_in(record.parts)
         slots = {at for at in fragment.span.tensors if self._atlas.parameters[at] in frozen}
         still, change_at = (
-            fragment.span.parts_of(slots, fragment.deal.seats),
-            self.chunks_of(turn, cargo.mean),
+            fragment.span.parts_of(slots, fragment.plan.assignments),
+            self.chunks_of(turn, payload.mean),
         )
 
-        def rule(leg: Leg) -> Journey[Any]:
+        def rule(ctx: ChunkContext) -> ChunkTask[Any]:
             def combine(out: Tensor, onto: bool) -> Tensor:
-                return out.add_(change_at(leg)) if onto else out.copy_(change_at(leg))
+                return out.add_(change_at(ctx)) if onto else out.copy_(change_at(ctx))
 
-            return journeys.applied(fragment, combine, still.get(leg.at, ()), settle, leg)
+            return tasks.applied(fragment, combine, still.get(ctx.at, ()), settle, ctx)
 
         return rule
 
-    def replay(self, record: Record, cargo: Cargo) -> None:
+    def replay(self, record: Record, payload: RoundPayload) -> None:
         """A round that this site had no part in."""
-        self.receive(record, cargo)
+        self.receive(record, payload)
         if (turn := self.turn_of(record)) is None:
             return
         fragment = self.fragments[turn]
@@ -184,42 +184,50 @@ class Shared:
                 waiting.pop().settle(fragment.preparer(False, record.round))
 
         interleave(
-            map(self.rule(record, cargo, settle), legs_of(fragment, fragment.held)), lambda: None
+            map(self.rule(record, payload, settle), legs_of(fragment, fragment.held)), lambda: None
         )
         settle()
 
-    def chunks_of(self, turn: int, whole: Callable[[Place], Tensor]) -> Callable[[Leg], Tensor]:
+    def chunks_of(
+        self, turn: int, whole: Callable[[ShardBox], Tensor]
+    ) -> Callable[[ChunkContext], Tensor]:
         """Each chunk lies in one tensor, and they are asked for in order."""
         fragment, latest = self.fragments[turn], dict[int, Tensor]()
         places = {each.position: each.place for each in self.held[turn]}
 
-        def chunk(leg: Leg) -> Tensor:
-            if (at := position_of(fragment, leg.at)) not in latest:
+        def chunk(ctx: ChunkContext) -> Tensor:
+            if (at := position_of(fragment, ctx.at)) not in latest:
                 latest.clear()
                 latest[at] = whole(places[at]).reshape(1, -1).to(fragment.form.device)
-            start = leg.seat.start - fragment.span.starts[at]
-            values = latest[at][:, start : start + leg.form.size]
-            return torch.nn.functional.pad(values, (0, leg.form.size - values.shape[1]))
+            start = ctx.assignment.start - fragment.span.starts[at]
+            values = latest[at][:, start : start + ctx.form.size]
+            return torch.nn.functional.pad(values, (0, ctx.form.size - values.shape[1]))
 
         return chunk
 
 
 def position_of(fragment: Fragment, chunk: int) -> int:
-    return bisect.bisect_right(fragment.span.starts, fragment.deal.seats[chunk].start) - 1
+    return bisect.bisect_right(fragment.span.starts, fragment.plan.assignments[chunk].start) - 1
 
 
-def legs_of(fragment: Fragment, chunks: Collection[int]) -> Iterator[Leg]:
+def legs_of(fragment: Fragment, chunks: Collection[int]) -> Iterator[ChunkContext]:
     """For work on held chunks that sends nothing."""
 
     def empty(rows: int, form: Form) -> Tensor:
         return torch.empty(rows, form.size, dtype=form.dtype, device=form.device)
 
     for at in chunks:
-        seat = fragment.deal.seats[at]
-        yield Leg(at, seat, None, fragment.form._replace(size=seat.stop - seat.start), empty)  # type: ignore[arg-type]
+        assignment = fragment.plan.assignments[at]
+        yield ChunkContext(
+            at,
+            assignment,
+            None,
+            fragment.form._replace(size=assignment.stop - assignment.start),
+            empty,
+        )  # type: ignore[arg-type]
 
 
-def outer_state_in(place: Place, pieces: Mapping[str, parcels.Pieces]) -> dict[str, Any]:
+def outer_state_in(place: ShardBox, pieces: Mapping[str, tensor_io.Pieces]) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for role, own in pieces.items():
         kind, _, key = role.partition("/")
@@ -230,7 +238,7 @@ def outer_state_in(place: Place, pieces: Mapping[str, parcels.Pieces]) -> dict[s
     return state
 
 
-def _restored(held: Held, pieces: Mapping[str, parcels.Pieces]) -> dict[str, Any]:
+def _restored(held: Held, pieces: Mapping[str, tensor_io.Pieces]) -> dict[str, Any]:
     """Sets its anchor, and returns its outer state."""
     anchor = held.place.assembled(pieces.get("anchor", []))
     if not anchor.isfinite().all():
@@ -244,7 +252,7 @@ def _vectors(held: Held) -> dict[str, Tensor]:
     return {"anchor": held.anchor} | like
 
 
-def _is_like(value: object, place: Place) -> bool:
+def _is_like(value: object, place: ShardBox) -> bool:
     return isinstance(value, Tensor) and (value.shape, value.dtype) == (place.shape, place.dtype)
 
 

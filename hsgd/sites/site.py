@@ -17,17 +17,17 @@ from torch import Tensor
 from hsgd.comm.background import within
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import File, Offer, Record, Snapshot, next_round, turns_after
+from hsgd.comm.store.documents import Contribution, File, Record, Snapshot, next_round, turns_after
 from hsgd.comm.store.history import read_record
 from hsgd.comm.store.member import Member
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
-from hsgd.sites import parcels
-from hsgd.sites.cargo import Cargo, Codings
-from hsgd.sites.conducting import Call, Conductor
-from hsgd.sites.parcels import Item
+from hsgd.sites import tensor_io
+from hsgd.sites.dispatch import Call, LeaderDispatch
+from hsgd.sites.payload import Codings, RoundPayload
 from hsgd.sites.settings import Sites
 from hsgd.sites.shared import Shared
+from hsgd.sites.tensor_io import Item
 
 _log = logging.getLogger("hsgd")
 _SECONDS_TO_LEAVE = 5.0
@@ -41,12 +41,14 @@ class Site:
     run_id = ""
     layout: int
 
-    def __init__(self, settings: Sites, store: Store, conductor: Conductor, weight: float) -> None:
-        self.settings, self.store, self.conductor, self.weight = settings, store, conductor, weight
-        ranks = conductor.gather([conductor.crew.place, secrets.token_hex(8)], 0)
+    def __init__(
+        self, settings: Sites, store: Store, dispatch: LeaderDispatch, weight: float
+    ) -> None:
+        self.settings, self.store, self.dispatch, self.weight = settings, store, dispatch, weight
+        ranks = dispatch.gather([dispatch.control.place, secrets.token_hex(8)], 0)
         self.token: str = ranks[0][1]
         self._rank, self._ranks = (
-            [each for each, _ in ranks].index(conductor.crew.place),
+            [each for each, _ in ranks].index(dispatch.control.place),
             len(ranks),
         )
         #: On the first rank.
@@ -72,52 +74,55 @@ class Site:
         return f"{folder}/{self.settings.name}.{self.token}.{what}.{self._rank}"
 
     def all_finished(self, step: int, progress: float) -> float | None:
-        offer = self._offer("done", progress=progress)
-        return self._run(step, lambda m, _: m.await_the_rest(self.last, offer), float | None)
+        contribution = self._offer("done", progress=progress)
+        return self._run(step, lambda m, _: m.await_the_rest(self.last, contribution), float | None)
 
     def exchange(
         self, step: int, turn: int | None, items: list[Item], frozen: Sequence[str] = ()
-    ) -> tuple[Record | None, Cargo]:
+    ) -> tuple[Record | None, RoundPayload]:
         """Of one fragment's changes, or of whole models. The record only if this site is in it."""
-        cargo, offer = (
+        payload, contribution = (
             self._cargo(turn),
             self._offer("model" if turn is None else "change", frozen=frozen),
         )
         folder, owed = documents.folder("data", next_round(self.last)), dict(self._owed)
-        cargo.hold(self.token, items)
+        payload.hold(self.token, items)
 
-        def combine(parts: list[Offer]) -> list[File]:
+        def combine(parts: list[Contribution]) -> list[File]:
             owed.update(self._owed)  # in case this is not the first try
-            mean = cargo.combined(parts, owed) + [
-                e for e in items if e.role not in (cargo.kind, "buffer")
+            mean = payload.combined(parts, owed) + [
+                e for e in items if e.role not in (payload.kind, "buffer")
             ]
-            cargo.hold(f"mean of {self.settings.name}", mean)
-            return parcels.upload(self.store, self.prefix(folder, f"{cargo.kind}-mean"), mean)
+            payload.hold(f"mean of {self.settings.name}", mean)
+            return tensor_io.upload(self.store, self.prefix(folder, f"{payload.kind}-mean"), mean)
 
         def plan(member: Member, call: Call) -> Record | None:
             by_pieces = self.codings.level.by_pieces
-            return member.exchange(self.last, offer, _AllRanks(call, by_pieces))
+            return member.exchange(self.last, contribution, _AllRanks(call, by_pieces))
 
         record = self._run(
             step,
             plan,
             Record | None,
             pack=(
-                lambda _: parcels.upload(self.store, self.prefix(folder, cargo.kind), items),
+                lambda _: tensor_io.upload(self.store, self.prefix(folder, payload.kind), items),
                 None,
             ),
-            check=(lambda offers: cargo.check(offers, self.token), list[Offer]),
-            combine=(combine, list[Offer]),
-            take=(cargo.take, Record),
+            check=(
+                lambda contributions: payload.check(contributions, self.token),
+                list[Contribution],
+            ),
+            combine=(combine, list[Contribution]),
+            take=(payload.take, Record),
         )
-        if record is None or not self._is_in(record, cargo.kind):
+        if record is None or not self._is_in(record, payload.kind):
             left_out = record is not None and record.part_of(self.settings.name) is None
             self.behind = "late" if left_out else "lost"
-            return None, cargo
-        if record.mean is not None and record.closer == self.settings.name:
+            return None, payload
+        if record.mean is not None and record.leader == self.settings.name:
             self._owed = owed
-        self.shared.receive(record, cargo)
-        return record, cargo
+        self.shared.receive(record, payload)
+        return record, payload
 
     def applied(self, record: Record) -> None:
         """The shared state now stands after a round that this site was in. Local."""
@@ -127,7 +132,7 @@ class Site:
 
     def catch_up(self, step: int, has_state: bool) -> bool:
         """Bring the shared state to the newest round. Returns whether one of them ended the run."""
-        ended, fetched = False, list[tuple[Record, Cargo]]()
+        ended, fetched = False, list[tuple[Record, RoundPayload]]()
 
         def load(snapshot: Snapshot) -> None:
             nonlocal ended
@@ -137,13 +142,15 @@ class Site:
 
         def fetch(records: list[Record]) -> None:
             fetched[:] = [(each, self._cargo(self.shared.turn_of(each))) for each in records]
-            self.store.clock.together([functools.partial(cargo.take, e) for e, cargo in fetched])
+            self.store.clock.together(
+                [functools.partial(payload.take, e) for e, payload in fetched]
+            )
 
         def replay(_: None) -> None:
             nonlocal ended
             while fetched:
-                record, cargo = fetched.pop(0)
-                self.shared.replay(record, cargo)
+                record, payload = fetched.pop(0)
+                self.shared.replay(record, payload)
                 self._advance(record)
                 ended |= record.kind == "model"
 
@@ -196,17 +203,19 @@ class Site:
             return plan(self.member, call)
 
         with self.leaving_on_error(step):
-            return self.conductor.run(step, led, result, idle=(lambda _: None, None), **jobs)
+            return self.dispatch.run(step, led, result, idle=(lambda _: None, None), **jobs)
 
     def _offer(
         self, kind: documents.Kind, frozen: Sequence[str] = (), progress: float = 0
-    ) -> Offer:
+    ) -> Contribution:
         who = {"site": self.settings.name, "token": self.token, "layout": self.layout}
-        return Offer(**who, kind=kind, weight=self.weight, frozen=[*frozen], progress=progress)  # type: ignore[arg-type]
+        return Contribution(
+            **who, kind=kind, weight=self.weight, frozen=[*frozen], progress=progress
+        )  # type: ignore[arg-type]
 
-    def _cargo(self, turn: int | None) -> Cargo:
+    def _cargo(self, turn: int | None) -> RoundPayload:
         kind = "model" if turn is None else "change"
-        return Cargo(self.store, self.codings, kind, *self.shared.places(turn))
+        return RoundPayload(self.store, self.codings, kind, *self.shared.places(turn))
 
     def _is_in(self, record: Record, kind: str) -> bool:
         return record.kind == kind and any(each.token == self.token for each in record.parts)
@@ -228,7 +237,7 @@ class Site:
         prefix = self.prefix(folder, "state")
 
         def files() -> list[File]:
-            found, began = parcels.upload(store, prefix, items), time.monotonic()
+            found, began = tensor_io.upload(store, prefix, items), time.monotonic()
             items.clear()
             for rank in range(1, self._ranks):
                 key = f"{prefix.rpartition('.')[0]}.{rank}.json"
@@ -241,7 +250,7 @@ class Site:
 
         def write_share() -> None:
             with contextlib.suppress(SyncError):  # the first rank will say so
-                store.write(f"{prefix}.json", parcels.upload(store, prefix, items))
+                store.write(f"{prefix}.json", tensor_io.upload(store, prefix, items))
 
         if self.member is None:
             store.clock.spawn(write_share)
@@ -251,7 +260,7 @@ class Site:
 
 
 class _AllRanks:
-    """The protocol's ``Cargo``."""
+    """The protocol's ``RoundPayload``."""
 
     def __init__(self, call: Call, by_pieces: bool) -> None:
         self._call, self._by_pieces = call, by_pieces
@@ -259,14 +268,14 @@ class _AllRanks:
     def pack(self) -> list[File]:
         return files_of(self._call("pack", None))
 
-    def check(self, offers: Sequence[Offer]) -> list[str | None]:
-        by_offer = zip(*self._call("check", offers), strict=True)
+    def check(self, contributions: Sequence[Contribution]) -> list[str | None]:
+        by_offer = zip(*self._call("check", contributions), strict=True)
         return [next(filter(None, each), None) for each in by_offer]
 
     def take(self, record: Record) -> None:
         self._call("take", record)
 
-    def combine(self, parts: Sequence[Offer]) -> list[File] | None:
+    def combine(self, parts: Sequence[Contribution]) -> list[File] | None:
         """Two sites swap their parts, unless a rule would see other pieces on each."""
         if len(parts) <= 2 and not (self._by_pieces and len({each.layout for each in parts}) > 1):
             return None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hsgd.telemetry.run import Run
+from hsgd.telemetry.run import RunLog
 
 ON_TIME, LATE, AWAY = range(3)
 _MOST_SITES, _MOST_COLUMNS, _MOST_EVENTS = 32, 600, 8
@@ -22,7 +22,7 @@ class Attendance(NamedTuple):
     rows: list[list[object]]
 
 
-def attendance_of(run: Run) -> Attendance | None:
+def attendance_of(run: RunLog) -> Attendance | None:
     records = sorted(
         {e["round"]: e for e in run.events("sites")}.values(), key=lambda e: e["round"]
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from hsgd.telemetry import energy
 from hsgd.telemetry.log import Record
-from hsgd.telemetry.run import Run, Table
+from hsgd.telemetry.run import RunLog, Table
 
 #: A straggler is this much slower than the others throughout, or for a tenth of the run on end.
 _SLOW_THROUGHOUT, _SLOW_FOR_A_WHILE = 1.2, 2.0
@@ -38,7 +38,7 @@ class Totals:
     density: float | None
 
 
-def totals_of(run: Run) -> Totals:
+def totals_of(run: RunLog) -> Totals:
     timed = [each.steps for each in run.workers.values()]
     tables = [*timed, *run.ranks[0].curves.values()]
     steps, seconds = (max((t[:, at].max(initial=0) for t in tables), default=0) for at in (0, 1))
@@ -80,7 +80,7 @@ class Pause(NamedTuple):
     seconds: float
 
 
-def pauses(run: Run) -> list[Pause]:
+def pauses(run: RunLog) -> list[Pause]:
     """One that has not ended has 0 seconds."""
     found, events = [], run.events("pause")
     for begun, following in zip_longest(events, events[1:]):
@@ -108,7 +108,7 @@ class Straggler(NamedTuple):
     stretch: tuple[int, int] | None
 
 
-def stragglers(run: Run) -> list[Straggler]:
+def stragglers(run: RunLog) -> list[Straggler]:
     """By the time in computing and waiting for data, against the other workers' median."""
     workers = run.workers
     if len(workers) < 2:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from hsgd.claims import claim
 from hsgd.divergence.sampler import Sample
-from hsgd.engine.observers import Run
+from hsgd.engine.observers import ObservedRun
 from hsgd.replica.base import size_of
 from hsgd.replica.traits import traits_of
 from hsgd.schedule.hierarchy import Hierarchy
@@ -34,7 +34,7 @@ class Journal:
     """The log is opened with its first record, so that a checkpoint may be loaded until then."""
 
     def __init__(
-        self, run: Run, directory: Path | None, tensorboard: bool, about: dict[str, Any]
+        self, run: ObservedRun, directory: Path | None, tensorboard: bool, about: dict[str, Any]
     ) -> None:
         self._run, self._directory = run, directory
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

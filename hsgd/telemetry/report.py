@@ -24,7 +24,7 @@ from hsgd.telemetry.markup import (
     table,
     tag,
 )
-from hsgd.telemetry.run import Run, reading
+from hsgd.telemetry.run import RunLog, reading
 from hsgd.telemetry.verdict import Advice, amount
 
 _PHASES = "computing", "waiting for data", "waiting for peers", "communicating"
@@ -32,7 +32,7 @@ _MOST_CURVES, _MOST_WORKERS, _MOST_CHANGES = 12, 32, 40
 _NONE = "\N{EN DASH}"
 
 
-def render(runs: Sequence[Run], advise: Callable[[Run], Advice] = lambda _: Advice()) -> str:
+def render(runs: Sequence[RunLog], advise: Callable[[RunLog], Advice] = lambda _: Advice()) -> str:
     with reading(" or ".join(run.name for run in runs)):
         title = f"hsgd report: {', '.join(run.name for run in runs)}"
         parts = [HEAD, tag("title", title), tag("h1", title)]
@@ -46,7 +46,7 @@ def render(runs: Sequence[Run], advise: Callable[[Run], Advice] = lambda _: Advi
     return "\n".join(parts) + "\n</html>\n"
 
 
-def _verdict(run: Run, advice: Advice) -> str:
+def _verdict(run: RunLog, advice: Advice) -> str:
     totals = totals_of(run)
     limit, evidence = verdict.limit(run, totals)
     lines = [
@@ -58,7 +58,7 @@ def _verdict(run: Run, advice: Advice) -> str:
     return "".join(tag("p", each) for each in lines if each) + code
 
 
-def _overview(runs: Sequence[Run]) -> Iterator[str]:
+def _overview(runs: Sequence[RunLog]) -> Iterator[str]:
     columns = [_facts(run, totals_of(run)) for run in runs]
     names = dict.fromkeys(name for each in sorted(columns, key=len)[::-1] for name in each)
     yield table(
@@ -76,7 +76,7 @@ def _overview(runs: Sequence[Run]) -> Iterator[str]:
     yield note(" ".join(["Totals are over all workers whose logs were found.", *explained]))
 
 
-def _facts(run: Run, totals: Totals) -> dict[str, str]:
+def _facts(run: RunLog, totals: Totals) -> dict[str, str]:
     guessed = " (estimate)" if energy.ESTIMATE in totals.energy_sources else ""
     source = "estimate from a stated wattage" if guessed else " and ".join(totals.energy_sources)
     flags = run.about.get("flags", {})
@@ -110,18 +110,18 @@ def _facts(run: Run, totals: Totals) -> dict[str, str]:
     return facts
 
 
-def _curve_names(runs: Sequence[Run]) -> list[str]:
+def _curve_names(runs: Sequence[RunLog]) -> list[str]:
     names = dict.fromkeys(name for run in runs for rank in run.ranks for name in rank.curves)
     return sorted(names, key=lambda each: each != "loss")[:_MOST_CURVES]
 
 
-def _baselines(run: Run) -> dict[str, float]:
+def _baselines(run: RunLog) -> dict[str, float]:
     scores = [each.get("scores", {}) for each in run.events("scores")] or [{}]
     found = [(str(k), float(v)) for k, v in scores[-1].items() if k != "model" and v is not None]
     return dict(found[: len(charts.LEVEL_COLOURS)])
 
 
-def _curves(runs: Sequence[Run]) -> Iterator[str]:
+def _curves(runs: Sequence[RunLog]) -> Iterator[str]:
     names, panels = _curve_names(runs), list[str]()
     lines: list[Any]
     for name in names:
@@ -154,7 +154,7 @@ def _curves(runs: Sequence[Run]) -> Iterator[str]:
         yield note("No loss was logged: call monitor.log(loss=loss) in each step.")
 
 
-def _workers(run: Run) -> Iterator[str]:
+def _workers(run: RunLog) -> Iterator[str]:
     workers, slow = run.workers, stragglers(run)
     if not workers:
         yield note("This log has no timed steps.")
@@ -190,7 +190,7 @@ def _workers(run: Run) -> Iterator[str]:
         yield note(f"{len(shown)} of {len(workers):,} workers are shown, stragglers first.")
 
 
-def _sites(run: Run) -> Iterator[str]:
+def _sites(run: RunLog) -> Iterator[str]:
     if (seen := attendance_of(run)) is None:
         return
     yield tag("h3", "Sites, in the rounds that this one has seen")
@@ -200,7 +200,7 @@ def _sites(run: Run) -> Iterator[str]:
     yield table(["", "site", "rounds", "late in", "at worst, s", "what happened"], seen.rows)
 
 
-def _pauses(run: Run) -> Iterator[str]:
+def _pauses(run: RunLog) -> Iterator[str]:
     if found := pauses(run):
         yield tag("h3", "Pauses" + f": the last {_MOST_CHANGES}" * (len(found) > _MOST_CHANGES))
         rows = [
@@ -209,7 +209,7 @@ def _pauses(run: Run) -> Iterator[str]:
         yield table(["step", "why", "for"], rows[-_MOST_CHANGES:])
 
 
-def _changes(run: Run) -> Iterator[str]:
+def _changes(run: RunLog) -> Iterator[str]:
     changes = run.events("levels")
     if len(changes) > 1:
         latest = f": the last {_MOST_CHANGES}" if len(changes) > _MOST_CHANGES else ""
@@ -227,10 +227,10 @@ def _levels(record: Record) -> str:
     return "; ".join(map(describe, record["levels"]))
 
 
-def _title(curve: str, *runs: Run) -> str:
+def _title(curve: str, *runs: RunLog) -> str:
     metrics = {str(run.about["metric"]) for run in runs if "metric" in run.about}
     return f"held-out {' or '.join(sorted(metrics))}" if curve == "held out" and metrics else curve
 
 
-def _named(number: int, run: Run) -> Html:
+def _named(number: int, run: RunLog) -> Html:
     return swatch(charts.RUN_COLOURS[number % len(charts.RUN_COLOURS)], run.name)

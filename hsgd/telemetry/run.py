@@ -42,7 +42,7 @@ class RankLog:
 
 
 @dataclass
-class Run:
+class RunLog:
     name: str
     ranks: list[RankLog] = field(repr=False)
 
@@ -67,7 +67,7 @@ class Run:
         return (record for each in self.ranks for record in each.events.get("usage", []))
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> RunLog:
     """From a run's folder, or from one log."""
     if not path.exists():
         raise ValueError(f"{path} does not exist")
@@ -90,7 +90,7 @@ def read_run(path: Path) -> Run:
                 f"{path} holds logs of different runs: {foreign[0]} is not of {files[0].name}'s. "
                 "Give each run a folder of its own, or name one log"
             )
-        return Run(name, [first, *ranks.values()])
+        return RunLog(name, [first, *ranks.values()])
 
 
 def _differ(one: RankLog, other: RankLog) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hsgd.schedule.numbers import duration
 from hsgd.telemetry.findings import Totals, stragglers
-from hsgd.telemetry.run import Run
+from hsgd.telemetry.run import RunLog
 
 #: Below this share of the time, nothing but computing counts as the limit.
 _WORTH_NAMING = 0.1
@@ -21,7 +21,7 @@ class Advice:
     all_reduce_seconds: float | None = None
 
 
-def cause(run: Run, totals: Totals) -> str | None:
+def cause(run: RunLog, totals: Totals) -> str | None:
     if not sum(totals.phases):
         return None
     _, data, peers, link = (each / sum(totals.phases) for each in totals.phases)
@@ -35,7 +35,7 @@ def cause(run: Run, totals: Totals) -> str | None:
     return worst if shares[worst] >= _WORTH_NAMING else COMPUTE
 
 
-def limit(run: Run, totals: Totals) -> tuple[str, str]:
+def limit(run: RunLog, totals: Totals) -> tuple[str, str]:
     """A heading, and the evidence."""
     if (found := cause(run, totals)) is None:
         return "This log has no timed steps.", "Attach a Monitor to see what limits the run."
@@ -54,7 +54,7 @@ def limit(run: Run, totals: Totals) -> tuple[str, str]:
     return f"This run is limited by {found}.", f"{evidence}."
 
 
-def saving(run: Run, totals: Totals, advice: Advice) -> str:
+def saving(run: RunLog, totals: Totals, advice: Advice) -> str:
     """In a ring, each of the outermost level's children sends 2(n-1)/n gradients a step."""
     if not (run.events("levels") and run.workers and totals.sent and totals.sent[-1]):
         return ""

@@ -12,9 +12,9 @@ import msgspec
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Author, File, Offer, Record, next_round, turns_after
+from hsgd.comm.store.documents import Author, Contribution, File, Record, next_round, turns_after
 from hsgd.comm.store.history import read_record
-from hsgd.comm.store.presence import Roll, beat_for
+from hsgd.comm.store.presence import PeerTable, beat_for
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
 
@@ -25,19 +25,19 @@ _MOST_REPLAYED = 256
 _TAKE_OVER = 0.6
 
 
-class Cargo(Protocol):
+class RoundPayload(Protocol):
     """A round's tensors, on all of a site's ranks."""
 
     def pack(self) -> list[File]:
         """Upload this site's part."""
 
-    def check(self, offers: Sequence[Offer]) -> list[str | None]:
+    def check(self, contributions: Sequence[Contribution]) -> list[str | None]:
         """Fetch these parts, and say what is wrong with each."""
 
     def take(self, record: Record) -> None:
         """Fetch what is still needed to apply it. Raises ``Damaged``."""
 
-    def combine(self, parts: Sequence[Offer]) -> list[File] | None:
+    def combine(self, parts: Sequence[Contribution]) -> list[File] | None:
         """Upload their mean, unless every site is to work it out itself."""
 
 
@@ -55,13 +55,13 @@ class Closing:
     """
 
     def __init__(
-        self, store: Store, roll: Roll, terms: Terms, me: Author, last: Record | None
+        self, store: Store, peers: PeerTable, terms: Terms, me: Author, last: Record | None
     ) -> None:
-        self._store, self._roll, self._terms, self._me, self._last = store, roll, terms, me, last
+        self._store, self._peers, self._terms, self._me, self._last = store, peers, terms, me, last
         self.round, self._clock = next_round(last), store.clock
         #: By kind and site: its key's author, and when it was first seen.
         self._come: dict[str, dict[str, tuple[Author, float]]] = {}
-        self._checked: dict[tuple[str, Author], Offer | str] = {}
+        self._checked: dict[tuple[str, Author], Contribution | str] = {}
         self._absent = dict(last.absent) if last else {}
         self._quorate_since: dict[str, float] = {}
         self._leads = True
@@ -73,12 +73,12 @@ class Closing:
         store, terms, began = self._store, self._terms, self._clock.now()
         warn_after, excused = min(terms.grace, store.timeout / 4), 0.0
         while True:
-            stale = self._clock.now() - self._roll.looked_at > beat_for(terms.grace) / 2
+            stale = self._clock.now() - self._peers.looked_at > beat_for(terms.grace) / 2
             waited = self._clock.now() - began
             self._clock.together(
-                [self._look, self._look_for_record, *[self._roll.look] * (self._leads or stale)]
+                [self._look, self._look_for_record, *[self._peers.look] * (self._leads or stale)]
             )
-            if self._roll.authors.get(self._me.site, self._me).job > self._me.job:
+            if self._peers.authors.get(self._me.site, self._me).job > self._me.job:
                 raise SyncError(f"another job has taken the name {self._me.site!r} meanwhile")
             yield
             if self._awaits_the_paused(kind):
@@ -93,7 +93,7 @@ class Closing:
 
     def has_come(self, kind: str) -> list[str]:
         """But for the offers of jobs whose names others have taken since."""
-        newest = self._roll.authors
+        newest = self._peers.authors
         come = self._come.get(kind, {}).items()
         return sorted(site for site, (each, _) in come if newest.get(site, each).job <= each.job)
 
@@ -101,27 +101,29 @@ class Closing:
         """Once all who are waited for are out of data: the furthest's."""
         if not self._is_ready("done"):
             return None
-        offers = self._offers("done", None).values()
-        return max((each.progress for each in offers if isinstance(each, Offer)), default=0.0)
+        contributions = self._contributions("done", None).values()
+        return max(
+            (each.progress for each in contributions if isinstance(each, Contribution)), default=0.0
+        )
 
-    def try_to_close(self, kind: str, cargo: Cargo) -> Record | None:
+    def try_to_close(self, kind: str, payload: RoundPayload) -> Record | None:
         """If it is this site's turn, and the round is ready: the record that was written."""
-        me, come, roll = self._me.site, self.has_come(kind), self._roll
+        me, come, peers = self._me.site, self.has_come(kind), self._peers
         ahead, patience = [site for site in come if site < me], _TAKE_OVER * self._terms.grace
-        led, self._leads = self._leads, all(roll.is_gone(e, patience) for e in ahead)
+        led, self._leads = self._leads, all(peers.is_gone(e, patience) for e in ahead)
         before = [each.site for each in self._last.parts] if self._last else come
         # Parts are fetched as they come, by whoever is likely to need them.
         if len({*come, *before}) <= 2 or (self._leads and min(before, default=me) >= me):
-            self._offers(kind, cargo)
+            self._contributions(kind, payload)
         if not (led and self._leads and self._is_ready(kind)):
             return None
-        offers = self._offers(kind, cargo)
-        parts = [each for each in offers.values() if isinstance(each, Offer)]
+        contributions = self._contributions(kind, payload)
+        parts = [each for each in contributions.values() if isinstance(each, Contribution)]
         if not self._is_ready(kind):  # some were refused
             return None
         self._give_up_on(ahead)
-        refused = {site: each for site, each in offers.items() if isinstance(each, str)}
-        record = self._record(kind, parts, cargo.combine(parts), refused, ahead)
+        refused = {site: each for site, each in contributions.items() if isinstance(each, str)}
+        record = self._record(kind, parts, payload.combine(parts), refused, ahead)
         return self._store.write_once(documents.record_key(self.round), record)
 
     def _look(self) -> None:
@@ -139,28 +141,39 @@ class Closing:
                 f"round {self.round} has no outcome that can be read: {error}"
             ) from None
 
-    def _offers(self, kind: str, cargo: Cargo | None) -> dict[str, Offer | str]:
+    def _contributions(
+        self, kind: str, payload: RoundPayload | None
+    ) -> dict[str, Contribution | str]:
         """Of all that have come, or what is wrong with each."""
         keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
         new = [key for key in keys.values() if key not in self._checked]
         read = self._clock.together([functools.partial(self._read, *key) for key in new])
         self._checked |= zip(new, read, strict=True)
-        if cargo is not None and (
-            sound := [key for key in new if isinstance(self._checked[key], Offer)]
+        if payload is not None and (
+            sound := [key for key in new if isinstance(self._checked[key], Contribution)]
         ):
-            faults = cargo.check([each for each in read if isinstance(each, Offer)])
+            faults = payload.check([each for each in read if isinstance(each, Contribution)])
             self._checked |= {
                 k: fault[:300] for k, fault in zip(sound, faults, strict=True) if fault
             }
         return {site: self._checked[key] for site, key in keys.items()}
 
-    def _read(self, kind: str, author: Author) -> Offer | str:
+    def _read(self, kind: str, author: Author) -> Contribution | str:
         try:
-            offer = self._store.read(documents.offer_key(self.round, author, kind), Offer)
+            contribution = self._store.read(
+                documents.contribution_key(self.round, author, kind), Contribution
+            )
         except Damaged as error:
             return str(error)[:300]
-        is_own = offer is not None and (offer.site, offer.kind) == (author.site, kind)
-        return offer if offer is not None and is_own else "its offer is missing, or is not its own"
+        is_own = contribution is not None and (contribution.site, contribution.kind) == (
+            author.site,
+            kind,
+        )
+        return (
+            contribution
+            if contribution is not None and is_own
+            else "its offer is missing, or is not its own"
+        )
 
     def _faults(self, kind: str) -> dict[str, str]:
         found = {e: self._checked.get((kind, self._come[kind][e][0])) for e in self.has_come(kind)}
@@ -171,45 +184,53 @@ class Closing:
 
     def _awaits_the_paused(self, kind: str) -> bool:
         """A quorum that only paused sites are missing from is waited for while they live."""
-        sound, roll = self._sound(kind), self._roll
+        sound, peers = self._sound(kind), self._peers
         if len(sound) >= self._terms.quorum:
             return False
-        others = roll.signs(site for site in roll.authors if site not in sound)
-        alive = [e.state for site, e in others.items() if not roll.is_gone(site, self._terms.grace)]
+        others = peers.heartbeats(site for site in peers.authors if site not in sound)
+        alive = [
+            e.state for site, e in others.items() if not peers.is_gone(site, self._terms.grace)
+        ]
         return "paused" in alive and len(sound) + len(alive) >= self._terms.quorum
 
     def _is_ready(self, kind: str) -> bool:
-        roll, grace = self._roll, self._terms.grace
+        peers, grace = self._peers, self._terms.grace
         if len(self._sound(kind)) < self._terms.quorum:
             self._quorate_since.pop(kind, None)
             return False
         since = max(self._quorate_since.setdefault(kind, self._clock.now()), self._store.failed_at)
         awaited = {
-            site: sign
-            for site, sign in roll.signs(set(roll.authors) - set(self.has_come(kind))).items()
-            if sign.state not in ("joining", "paused", "left")
-            and self._absent.get(site) != sign.mark
+            site: heartbeat
+            for site, heartbeat in peers.heartbeats(
+                set(peers.authors) - set(self.has_come(kind))
+            ).items()
+            if heartbeat.state not in ("joining", "paused", "left")
+            and self._absent.get(site) != heartbeat.mark
         }
         # An upload takes as long as it takes; and a site that has finished waits for the rest.
         busy = (
             site
-            for site, sign in awaited.items()
-            if kind != "change" or (sign.state, sign.round) == ("uploading", self.round)
+            for site, heartbeat in awaited.items()
+            if kind != "change" or (heartbeat.state, heartbeat.round) == ("uploading", self.round)
         )
-        waited = roll.looked_at - since
-        patient = waited < self._store.timeout / 2 and any(not roll.is_gone(e, grace) for e in busy)
+        waited = peers.looked_at - since
+        patient = waited < self._store.timeout / 2 and any(
+            not peers.is_gone(e, grace) for e in busy
+        )
         if awaited and (waited < grace or patient):
             return False
         self._give_up_on(list(awaited))
         return True
 
     def _give_up_on(self, sites: Sequence[str]) -> None:
-        self._absent |= {site: sign.mark for site, sign in self._roll.signs(sites).items()}
+        self._absent |= {
+            site: heartbeat.mark for site, heartbeat in self._peers.heartbeats(sites).items()
+        }
 
     def _record(
         self,
         kind: str,
-        parts: list[Offer],
+        parts: list[Contribution],
         mean: list[File] | None,
         refused: dict[str, str],
         passed_over: Sequence[str],
@@ -226,7 +247,7 @@ class Closing:
             round=self.round,
             turns=turns_after(self._last) + (kind == "change"),
             kind="change" if kind == "change" else "model",
-            closer=self._me.site,
+            leader=self._me.site,
             parts=parts if mean is None else [msgspec.structs.replace(e, files=[]) for e in parts],
             mean=mean,
             lateness={site: round(at - min(seen.values()), 3) for site, at in seen.items()},
@@ -234,7 +255,7 @@ class Closing:
             absent={
                 site: mark
                 for site, mark in self._absent.items()
-                if site in self._roll.authors and site not in able
+                if site in self._peers.authors and site not in able
             },
             unsaved=(0, 0) if due else (size, count + 1),
             snapshot_by=writer if due else None,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from hsgd.schedule.numbers import SITE_NAME
 
 VERSION = 1
-RUN, SIGNS, SNAPSHOTS = "run.json", "sites", "snapshots"
+RUN, HEARTBEATS, SNAPSHOTS = "run.json", "sites", "snapshots"
 RECORD = "record.json"
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -39,7 +39,7 @@ class File(Struct, frozen=True):
     entries: list[Entry]
 
 
-class Offer(Struct, frozen=True, kw_only=True):
+class Contribution(Struct, frozen=True, kw_only=True):
     """What one site brings to a round."""
 
     site: Name
@@ -64,8 +64,8 @@ class Record(Struct, frozen=True, kw_only=True):
     #: The rounds of kind "change" so far, this one included. Fragments take turns by it.
     turns: Count
     kind: Literal["change", "model"]
-    closer: Name
-    parts: Annotated[list[Offer], Meta(min_length=1)]
+    leader: Name = field(name="closer")
+    parts: Annotated[list[Contribution], Meta(min_length=1)]
     #: If given, the parts were combined into these files, and nobody else needs them.
     mean: list[File] | None = None
     #: By site, the seconds after the first part at which the closer saw its own.
@@ -77,7 +77,7 @@ class Record(Struct, frozen=True, kw_only=True):
     unsaved: tuple[Count, Count] = (0, 0)
     snapshot_by: Name | None = None
 
-    def part_of(self, site: str) -> Offer | None:
+    def part_of(self, site: str) -> Contribution | None:
         return next((each for each in self.parts if each.site == site), None)
 
 
@@ -101,7 +101,7 @@ class TensorFacts(Struct, frozen=True):
     crc: Count = 0
 
 
-class Run(Struct, frozen=True, kw_only=True):
+class RunSpec(Struct, frozen=True, kw_only=True):
     version: int = VERSION
     #: The founder's token.
     id: str
@@ -112,7 +112,7 @@ class Run(Struct, frozen=True, kw_only=True):
     start: Snapshot
 
 
-class Sign(Struct, kw_only=True):
+class Heartbeat(Struct, kw_only=True):
     """A site's own word on itself, which it rewrites as a heartbeat."""
 
     token: str
@@ -159,12 +159,12 @@ def record_key(round_: int) -> str:
     return f"{folder('rounds', round_)}/{RECORD}"
 
 
-def offer_key(round_: int, author: Author, kind: str) -> str:
+def contribution_key(round_: int, author: Author, kind: str) -> str:
     return f"{folder('rounds', round_)}/{author}.{kind}.json"
 
 
-def sign_key(author: Author) -> str:
-    return f"{SIGNS}/{author}.sign.json"
+def heartbeat_key(author: Author) -> str:
+    return f"{HEARTBEATS}/{author}.sign.json"
 
 
 def snapshot_key(round_: int, kind: Literal["json", "floor"] = "json") -> str:

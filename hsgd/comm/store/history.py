@@ -11,8 +11,8 @@ import msgspec
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Record, Run, Snapshot, next_round
-from hsgd.comm.store.presence import Roll
+from hsgd.comm.store.documents import Record, RunSpec, Snapshot, next_round
+from hsgd.comm.store.presence import PeerTable
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
 
@@ -21,17 +21,17 @@ _FORGOTTEN_AFTER = 1000
 _RECORDS_AT_ONCE = 16
 
 
-class Shelf(NamedTuple):
-    """Rounds before ``floor`` are removed. A record found there was written by a site that had
+class SnapshotIndex(NamedTuple):
+    """Rounds before ``watermark`` are removed. A record found there was written by a site that had
     slept through that, and counts for nothing.
     """
 
-    floor: int
+    watermark: int
     #: The rounds before which they were taken, newest first.
     snapshots: list[int]
 
 
-def read_run(store: Store) -> Run | None:
+def read_run(store: Store) -> RunSpec | None:
     if (found := store.read(documents.RUN, dict[str, Any])) is None:
         return None
     if (version := found.get("version")) != documents.VERSION:
@@ -40,7 +40,7 @@ def read_run(store: Store) -> Run | None:
             "upgrade hsgd"
         )
     try:
-        return msgspec.convert(found, Run)
+        return msgspec.convert(found, RunSpec)
     except msgspec.ValidationError as error:
         raise Damaged(f"{documents.RUN} is damaged: {error}") from None
 
@@ -64,7 +64,7 @@ def require_conditional_puts(store: Store, token: str) -> None:
         )
 
 
-def found(store: Store, own: Run) -> Run:
+def found(store: Store, own: RunSpec) -> RunSpec:
     """The run: ``own``, unless another site was quicker."""
     began = store.clock.now()
     while (run := store.write_once(documents.RUN, own)) is None:
@@ -77,15 +77,17 @@ def found(store: Store, own: Run) -> Run:
 
 
 class History:
-    def __init__(self, store: Store, run: Run) -> None:
-        self._store, self._run, self._roll = store, run, Roll(store)
+    def __init__(self, store: Store, run: RunSpec) -> None:
+        self._store, self._run, self._peers = store, run, PeerTable(store)
 
-    def shelf(self) -> Shelf:
+    def snapshot_index(self) -> SnapshotIndex:
         keys = self._store.keys(documents.SNAPSHOTS)
         rounds = [(at, key) for key in keys if (at := documents.round_of(key)) is not None]
-        floor = max((at for at, key in rounds if key.endswith(".floor")), default=0)
+        watermark = max((at for at, key in rounds if key.endswith(".floor")), default=0)
         taken = {0, *(at for at, key in rounds if key.endswith(".json"))}
-        return Shelf(floor, sorted((at for at in taken if at >= floor), reverse=True))
+        return SnapshotIndex(
+            watermark, sorted((at for at in taken if at >= watermark), reverse=True)
+        )
 
     def snapshot(self, round_: int) -> Snapshot:
         key = documents.snapshot_key(round_)
@@ -104,11 +106,13 @@ class History:
         """From the state after ``last``, if it ``has_state``, to the run's newest record."""
         began, faults, tried = self._store.clock.now(), list[str](), set[int]()
         while True:
-            shelf, at = self.shelf(), next_round(last)
-            older = sum(each > at for each in shelf.snapshots)
+            snapshot_index, at = self.snapshot_index(), next_round(last)
+            older = sum(each > at for each in snapshot_index.snapshots)
             try:
-                if not has_state or at < shelf.floor or (older > 1 and not tried):
-                    if (at := next((e for e in shelf.snapshots if e not in tried), -1)) < 0:
+                if not has_state or at < snapshot_index.watermark or (older > 1 and not tried):
+                    if (
+                        at := next((e for e in snapshot_index.snapshots if e not in tried), -1)
+                    ) < 0:
                         raise SyncError(f"no snapshot leads to the present: {'; '.join(faults)}")
                     tried.add(at)
                     load(snapshot := self.snapshot(at))
@@ -121,30 +125,32 @@ class History:
                             f"this site has not caught up in {self._store.timeout:g} s: its link "
                             "may be too slow to fetch rounds as fast as the others hold them"
                         )
-                if has_state := self.shelf().floor <= at:
+                if has_state := self.snapshot_index().watermark <= at:
                     return last
             except Damaged as error:
                 has_state, faults = False, [*faults[-2:], str(error)]
 
     def tidy(self, kept_rounds: int, grace: float) -> None:
         """Remove what is older than the last two snapshots, unless a joining site may need it."""
-        store, roll, shelf = self._store, self._roll, self.shelf()
-        roll.look()
-        signs = roll.signs(roll.authors)
-        if any(e.state == "joining" and not roll.is_gone(n, grace) for n, e in signs.items()):
+        store, peers, snapshot_index = self._store, self._peers, self.snapshot_index()
+        peers.look()
+        heartbeats = peers.heartbeats(peers.authors)
+        if any(e.state == "joining" and not peers.is_gone(n, grace) for n, e in heartbeats.items()):
             return
-        newest, *older = shelf.snapshots
-        floor = next((each for each in older if each <= newest - kept_rounds), 0)
-        if floor <= shelf.floor:
+        newest, *older = snapshot_index.snapshots
+        watermark = next((each for each in older if each <= newest - kept_rounds), 0)
+        if watermark <= snapshot_index.watermark:
             return
-        store.put(documents.snapshot_key(floor, "floor"), b"{}")
+        store.put(documents.snapshot_key(watermark, "floor"), b"{}")
         keys = [key for each in ("rounds", "data", documents.SNAPSHOTS) for key in store.keys(each)]
-        old = [key for key in keys if (at := documents.round_of(key)) is not None and at < floor]
-        if not shelf.floor:  # the first state, and what founders that died have left
+        old = [
+            key for key in keys if (at := documents.round_of(key)) is not None and at < watermark
+        ]
+        if not snapshot_index.watermark:  # the first state, and what founders that died have left
             old += set(store.keys("start")) - {each.key for each in self._run.base}
-        for site, sign in signs.items():
-            if sign.round < floor - _FORGOTTEN_AFTER and roll.is_gone(site, grace):
-                old.append(documents.sign_key(roll.authors[site]))
+        for site, heartbeat in heartbeats.items():
+            if heartbeat.round < watermark - _FORGOTTEN_AFTER and peers.is_gone(site, grace):
+                old.append(documents.heartbeat_key(peers.authors[site]))
         store.delete([key for key in old if not key.endswith("/trial")])
 
     def _records_from(self, first: int) -> Iterator[list[Record]]:

@@ -9,10 +9,18 @@ import msgspec
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.closing import Cargo, Closing, Terms
-from hsgd.comm.store.documents import File, Offer, Record, Run, Sign, Snapshot, next_round
+from hsgd.comm.store.closing import Closing, RoundPayload, Terms
+from hsgd.comm.store.documents import (
+    Contribution,
+    File,
+    Heartbeat,
+    Record,
+    RunSpec,
+    Snapshot,
+    next_round,
+)
 from hsgd.comm.store.history import History
-from hsgd.comm.store.presence import Presence, Roll
+from hsgd.comm.store.presence import PeerTable, Presence
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
 
@@ -22,13 +30,15 @@ _log = logging.getLogger("hsgd")
 class Member:
     """Constructing it takes the name. Nobody waits for it until it has caught up."""
 
-    def __init__(self, store: Store, run: Run, site: str, sign: Sign, terms: Terms) -> None:
-        self._store, self._terms, self._roll = store, terms, Roll(store)
-        self.history, self.presence = History(store, run), Presence(store, site, sign)
+    def __init__(
+        self, store: Store, run: RunSpec, site: str, heartbeat: Heartbeat, terms: Terms
+    ) -> None:
+        self._store, self._terms, self._peers = store, terms, PeerTable(store)
+        self.history, self.presence = History(store, run), Presence(store, site, heartbeat)
         self._closing: Closing | None = None
         #: Tells the site's other ranks that a long wait is no fault.
         self.keep_awake: Callable[[], object] = lambda: None
-        self._saving, self._floor_seen_at = False, 0.0
+        self._saving, self._watermark_seen_at = False, 0.0
 
     def catch_up(
         self,
@@ -38,16 +48,16 @@ class Member:
         replay: Callable[[list[Record]], object],
     ) -> Record | None:
         """Returns the newest record, after which this site is waited for again."""
-        if self.presence.sign.state != "joining":
+        if self.presence.heartbeat.state != "joining":
             self.presence.announce(state="joining")
         last = self.history.follow(last, has_state, load, replay)
-        returns = self.presence.sign.returns + 1
+        returns = self.presence.heartbeat.returns + 1
         self.presence.announce(state="training", round=next_round(last), returns=returns)
         return last
 
-    def await_the_rest(self, last: Record | None, offer: Offer) -> float | None:
+    def await_the_rest(self, last: Record | None, contribution: Contribution) -> float | None:
         """For a site that is out of data: the furthest's progress if all are, and else ``None``."""
-        closing = self._offered(last, offer)
+        closing = self._contribute(last, contribution)
         for _ in closing.looks("done", self.keep_awake):
             if closing.record or closing.has_come("change") or self._is_removed(closing):
                 return None
@@ -55,19 +65,23 @@ class Member:
                 return progress
         raise AssertionError
 
-    def exchange(self, last: Record | None, offer: Offer, cargo: Cargo) -> Record | None:
+    def exchange(
+        self, last: Record | None, contribution: Contribution, payload: RoundPayload
+    ) -> Record | None:
         """The next round's record, which may lack this site. ``None`` if that is out of reach, or
         if the offer was of whole models and another site turns out to be training still.
         """
         self.presence.note(state="uploading", round=next_round(last))
-        offer = msgspec.structs.replace(offer, files=cargo.pack(), saving=self._saving)
-        closing = self._offered(last, offer)
+        contribution = msgspec.structs.replace(
+            contribution, files=payload.pack(), saving=self._saving
+        )
+        closing = self._contribute(last, contribution)
         self.presence.note(state="training")
-        for _ in closing.looks(offer.kind, self.keep_awake):
-            if not closing.record and offer.kind == "model" and closing.has_come("change"):
+        for _ in closing.looks(contribution.kind, self.keep_awake):
+            if not closing.record and contribution.kind == "model" and closing.has_come("change"):
                 return None
-            if record := closing.record or closing.try_to_close(offer.kind, cargo):
-                return self._taken(record, offer, cargo)
+            if record := closing.record or closing.try_to_close(contribution.kind, payload):
+                return self._taken(record, contribution, payload)
             if self._is_removed(closing):
                 return None
         raise AssertionError
@@ -88,28 +102,36 @@ class Member:
         self._saving = True
         self._store.clock.spawn(job)
 
-    def _offered(self, last: Record | None, offer: Offer) -> Closing:
+    def _contribute(self, last: Record | None, contribution: Contribution) -> Closing:
         author, round_ = self.presence.author, next_round(last)
-        self._store.write(documents.offer_key(round_, author, offer.kind), offer)
+        self._store.write(
+            documents.contribution_key(round_, author, contribution.kind), contribution
+        )
         if self._closing is None or self._closing.round != round_:
-            self._closing = Closing(self._store, self._roll, self._terms, author, last)
-            self._floor_seen_at = self._store.clock.now()
+            self._closing = Closing(self._store, self._peers, self._terms, author, last)
+            self._watermark_seen_at = self._store.clock.now()
         return self._closing
 
-    def _taken(self, record: Record, offer: Offer, cargo: Cargo) -> Record | None:
+    def _taken(
+        self, record: Record, contribution: Contribution, payload: RoundPayload
+    ) -> Record | None:
         """The floor is raised before anything is removed, so it is asked for after the record."""
-        is_in = record.kind == offer.kind and any(e.token == offer.token for e in record.parts)
+        is_in = record.kind == contribution.kind and any(
+            e.token == contribution.token for e in record.parts
+        )
 
         def fault() -> str | None:
             try:
                 if is_in:
-                    cargo.take(record)
+                    payload.take(record)
             except Damaged as error:
                 return str(error)
             return None
 
-        unreadable, shelf = self._store.clock.together([fault, self.history.shelf])
-        if shelf.floor > record.round:
+        unreadable, snapshot_index = self._store.clock.together(
+            [fault, self.history.snapshot_index]
+        )
+        if snapshot_index.watermark > record.round:
             return None
         if unreadable:  # catching up will find a way round it, or say why not
             _log.warning("round %d cannot be read: %s", record.round, unreadable)
@@ -117,12 +139,14 @@ class Member:
         if is_in:
             self.presence.note(round=record.round + 1, contributed=record.round)
         else:  # with overlap it catches up only later, and is not to be waited for meanwhile
-            self.presence.announce(state="joining", missed=self.presence.sign.missed + 1)
+            self.presence.announce(state="joining", missed=self.presence.heartbeat.missed + 1)
         return record
 
     def _is_removed(self, closing: Closing) -> bool:
         """Or a site that has slept would wait for a round that is long over."""
-        if (now := self._store.clock.now()) - self._floor_seen_at < min(self._terms.grace / 2, 5.0):
+        if (now := self._store.clock.now()) - self._watermark_seen_at < min(
+            self._terms.grace / 2, 5.0
+        ):
             return False
-        self._floor_seen_at = now
-        return self.history.shelf().floor > closing.round
+        self._watermark_seen_at = now
+        return self.history.snapshot_index().watermark > closing.round

@@ -11,7 +11,7 @@ import msgspec
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Author, Sign
+from hsgd.comm.store.documents import Author, Heartbeat
 from hsgd.comm.store.store import Store
 from hsgd.errors import MismatchError, SyncError
 
@@ -25,7 +25,7 @@ def beat_for(grace: float) -> float:
     return min(max(grace / 4, 0.02), 5.0)
 
 
-class Roll:
+class PeerTable:
     """The newest job of each name. A listing shows who has beaten; signs are read on demand."""
 
     def __init__(self, store: Store) -> None:
@@ -33,10 +33,10 @@ class Roll:
         self.authors: dict[str, Author] = {}
         self.looked_at = float("-inf")
         self._tags: dict[Author, tuple[str, float]] = {}
-        self._signs: dict[Author, tuple[str, Sign | None]] = {}
+        self._heartbeats: dict[Author, tuple[str, Heartbeat | None]] = {}
 
     def look(self) -> None:
-        began, listed = self._store.clock.now(), self._store.keys(documents.SIGNS)
+        began, listed = self._store.clock.now(), self._store.keys(documents.HEARTBEATS)
         named = ((documents.author_of(key), tag) for key, tag in listed.items())
         tags, now = {found[0]: tag for found, tag in named if found}, self._store.clock.now()
         self.authors, self.looked_at = {each.site: each for each in sorted(tags)}, began
@@ -44,63 +44,65 @@ class Roll:
             each: self._tags[each] if self._tags.get(each, ("",))[0] == tag else (tag, now)
             for each, tag in tags.items()
         }
-        self._signs = {each: known for each, known in self._signs.items() if each in tags}
+        self._heartbeats = {each: known for each, known in self._heartbeats.items() if each in tags}
 
-    def signs(self, sites: Iterable[str]) -> dict[str, Sign]:
+    def heartbeats(self, sites: Iterable[str]) -> dict[str, Heartbeat]:
         """Of those that have one which can be read."""
         authors = [self.authors[site] for site in sites if site in self.authors]
-        stale = [e for e in authors if self._signs.get(e, ("",))[0] != self._tags[e][0]]
+        stale = [e for e in authors if self._heartbeats.get(e, ("",))[0] != self._tags[e][0]]
         self._store.clock.together([functools.partial(self._read, each) for each in stale])
-        return {each.site: sign for each in authors if (sign := self._signs[each][1])}
+        return {
+            each.site: heartbeat for each in authors if (heartbeat := self._heartbeats[each][1])
+        }
 
     def silence(self, site: str) -> float:
         """For how long it has been seen not to beat."""
         return self.looked_at - max(self._tags[self.authors[site]][1], self._store.failed_at)
 
     def is_gone(self, site: str, grace: float) -> bool:
-        sign = self.signs([site]).get(site)
-        if sign is None or sign.state == "left":
+        heartbeat = self.heartbeats([site]).get(site)
+        if heartbeat is None or heartbeat.state == "left":
             return True
-        return self.silence(site) >= max(grace, 2.4 * sign.beat_seconds)
+        return self.silence(site) >= max(grace, 2.4 * heartbeat.beat_seconds)
 
     def _read(self, author: Author) -> None:
-        self._signs[author] = self._tags[author][0], None
+        self._heartbeats[author] = self._tags[author][0], None
         with contextlib.suppress(Damaged):
-            found = self._store.read(documents.sign_key(author), Sign)
-            self._signs[author] = self._tags[author][0], found
+            found = self._store.read(documents.heartbeat_key(author), Heartbeat)
+            self._heartbeats[author] = self._tags[author][0], found
 
 
 class Presence:
     """Constructing it takes the name, and starts the heartbeat."""
 
-    def __init__(self, store: Store, site: str, sign: Sign) -> None:
-        self._store, self.sign, roll = store, sign, Roll(store)
-        roll.look()
-        before, began = roll.authors.get(site), store.clock.now()
+    def __init__(self, store: Store, site: str, heartbeat: Heartbeat) -> None:
+        self._store, self.heartbeat, peers = store, heartbeat, PeerTable(store)
+        peers.look()
+        before, began = peers.authors.get(site), store.clock.now()
         taken = MismatchError(f"a live site in this run is named {site!r} already")
-        last, changes = roll.signs([site]).get(site), 0
+        last, changes = peers.heartbeats([site]).get(site), 0
         # A live one goes on beating while we watch. A dead one's sign comes to rest.
-        while last and not roll.is_gone(site, _LEAST_WATCH):
+        while last and not peers.is_gone(site, _LEAST_WATCH):
             store.pause(store.clock.now() - began, last.beat_seconds)
-            roll.look()
-            if (now := roll.signs([site]).get(site)) and now != last and now.state != "left":
+            peers.look()
+            if (now := peers.heartbeats([site]).get(site)) and now != last and now.state != "left":
                 last, changes = now, changes + 1
-                if changes > _POSTHUMOUS_WRITES or roll.authors[site] != before:
+                if changes > _POSTHUMOUS_WRITES or peers.authors[site] != before:
                     raise taken
         self.author = Author(site, 0 if before is None else before.job + 1)
-        self._key = documents.sign_key(self.author)
-        while (holder := store.write_once(self._key, sign)) is None:
+        self._key = documents.heartbeat_key(self.author)
+        while (holder := store.write_once(self._key, heartbeat)) is None:
             store.pause(store.clock.now() - began, 1.0)
-        if holder.token != sign.token:
+        if holder.token != heartbeat.token:
             raise taken
-        store.delete([documents.sign_key(before)] if before else [])
+        store.delete([documents.heartbeat_key(before)] if before else [])
         store.clock.spawn(self._keep_beating)
 
     def note(self, **changes: Any) -> None:
         """For the next beat to carry."""
         for name, value in changes.items():
-            if self.sign.state != "left":
-                setattr(self.sign, name, value)
+            if self.heartbeat.state != "left":
+                setattr(self.heartbeat, name, value)
 
     def announce(self, **changes: Any) -> None:
         """At once. Should a beat that was under way overtake it, it is written again."""
@@ -114,16 +116,16 @@ class Presence:
 
     def _write(self) -> None:
         while True:
-            self.sign.beats += 1
-            written = msgspec.structs.replace(self.sign)
+            self.heartbeat.beats += 1
+            written = msgspec.structs.replace(self.heartbeat)
             self._store.write(self._key, written)
-            if written.beats == self.sign.beats or written.state == self.sign.state:
+            if written.beats == self.heartbeat.beats or written.state == self.heartbeat.state:
                 return
 
     def _keep_beating(self) -> None:
         clock, due = self._store.clock, self._store.clock.now()
         while True:
-            due = max(due + self.sign.beat_seconds, clock.now())
+            due = max(due + self.heartbeat.beat_seconds, clock.now())
             clock.sleep(max(due - clock.now(), 0))
             if self._store.closed:
                 return

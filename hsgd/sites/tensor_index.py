@@ -22,16 +22,16 @@ from hsgd.replica.tensors import (
     local_view,
     plain_parts,
 )
-from hsgd.sites.parcels import Place, name_of
+from hsgd.sites.tensor_io import ShardBox, name_of
 
 
-class Atlas:
+class TensorIndex:
     def __init__(self, replica: RankReplica) -> None:
         self._replica, self._ranks = replica, [each.rank() for each in replica.shard_groups()]
         self._tensors = {_plain(n): each for n, each in replica.everything(passing=False).items()}
         names = {id(each): name for name, each in self._tensors.items()}
         #: By slot.
-        self.parameters = [names[id(each)] for each in replica.roster.enrolled]
+        self.parameters = [names[id(each)] for each in replica.synced.enrolled]
         #: Those that rounds combine, with their rules.
         self.buffers = {
             _plain(each.name): each.rule for each in replica.buffers if each.rule in RULES
@@ -48,13 +48,13 @@ class Atlas:
     def is_sharded(self) -> bool:
         return bool(self._ranks)
 
-    def place(self, name: str, dtype: torch.dtype | None = None) -> Place:
+    def place(self, name: str, dtype: torch.dtype | None = None) -> ShardBox:
         tensor = self._tensors[name]
         local, pair = as_real(local_view(tensor)), (2,) * tensor.is_complex()
         corner = corner_of(tensor) if is_dtensor(tensor) else (0,) * tensor.dim()
         copies = (r for r, dim in zip(self._ranks, self._splits[name], strict=True) if dim is None)
         box = (*tensor.shape, *pair), corner + (0,) * len(pair), tuple(local.shape)
-        return Place(name, *box, dtype or local.dtype, not any(copies))
+        return ShardBox(name, *box, dtype or local.dtype, not any(copies))
 
     def layout(self) -> int:
         boxes = [self.place(name).shape for name in self.parameters]
@@ -64,14 +64,14 @@ class Atlas:
         """From its key in a payload."""
         return _plain(key.partition("/")[2])
 
-    def base(self) -> Iterator[tuple[str, Place, Tensor]]:
+    def base(self) -> Iterator[tuple[str, ShardBox, Tensor]]:
         """Of each tensor that never travels, the plain parts that hold this rank's values."""
         travelling = {*self.parameters, *self.buffers}
         for name, tensor in (each for each in self._tensors.items() if each[0] not in travelling):
             if not is_quantised(tensor):
                 yield name, self.place(name), as_real(local_view(tensor))
             for at, part in enumerate(plain_parts(tensor) if is_quantised(tensor) else ()):
-                yield name, Place.all_of(f"{name}/{at}", part.shape, part.dtype), part
+                yield name, ShardBox.all_of(f"{name}/{at}", part.shape, part.dtype), part
 
     def facts(self, places: dict[str, tuple[int, int, bool]]) -> list[TensorFacts]:
         """Collective over a worker's shards, which join each frozen tensor for its checksum."""

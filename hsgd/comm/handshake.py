@@ -46,22 +46,22 @@ class Header:
     finished_after: int | None = None
     nonfinite: tuple[int, ...] = ()
     #: A checksum of the weights that stand in for the anchor; 0 if a round made the anchor.
-    origin: int = 0
+    anchor_checksum: int = 0
     #: A checksum of which parameters move and which are frozen.
-    roster: int = 0
+    synced: int = 0
 
 
 @dataclass(frozen=True)
-class Attendance:
+class Participants:
     """What the members announced."""
 
     finished_after: dict[int, int]
     nonfinite: tuple[int, ...]
-    same_origin: bool = True
-    same_roster: bool = True
+    same_anchor: bool = True
+    same_parameters: bool = True
 
 
-def describe_meeting(header: Header, level: int) -> str:
+def describe_handshake(header: Header, level: int) -> str:
     return f"{header.operation} at step {header.step}, level {level}"
 
 

@@ -38,7 +38,7 @@ _MARGIN = 1.05
 _GENTLE = FlatSpectrum(lr=0.5)
 
 
-def is_far(level: Level) -> bool:
+def is_slow_link_plan(level: Level) -> bool:
     return isinstance(level.outer_optimizer, FlatSpectrum)
 
 

@@ -24,7 +24,7 @@ Region = tuple[slice, ...]
 Pieces = list[tuple[Entry, Tensor]]
 
 
-class Place(NamedTuple):
+class ShardBox(NamedTuple):
     """A rank's box of one tensor."""
 
     name: str
@@ -36,7 +36,7 @@ class Place(NamedTuple):
     speaks: bool = True
 
     @classmethod
-    def all_of(cls, name: str, shape: Sequence[int], dtype: torch.dtype) -> Place:
+    def all_of(cls, name: str, shape: Sequence[int], dtype: torch.dtype) -> ShardBox:
         return cls(name, tuple(shape), (0,) * len(shape), tuple(shape), dtype)
 
     @property
@@ -74,7 +74,7 @@ class Place(NamedTuple):
 
 class Item(NamedTuple):
     role: str
-    place: Place
+    place: ShardBox
     #: On the CPU: the box's values, or their coded bytes.
     values: Tensor
 

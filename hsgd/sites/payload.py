@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Entry, File, Offer, Record
+from hsgd.comm.store.documents import Contribution, Entry, File, Record
 from hsgd.comm.store.store import Store
 from hsgd.replica.span import Span
 from hsgd.rules.coding import Coding
 from hsgd.schedule.level import Level
-from hsgd.sites import parcels
-from hsgd.sites.parcels import Item, Pieces, Place
+from hsgd.sites import tensor_io
+from hsgd.sites.tensor_io import Item, Pieces, ShardBox
 
 #: A part's own values, and a sample of the anchor and of each of an outer optimizer's vectors.
 _MOST_COPIES = 12
@@ -38,7 +38,7 @@ class Codings:
         return self._known[size, dtype]
 
 
-class Cargo:
+class RoundPayload:
     """All of it is on the CPU, in plain products and sums, which round alike on any machine."""
 
     def __init__(
@@ -46,8 +46,8 @@ class Cargo:
         store: Store,
         codings: Codings,
         kind: str,
-        parameters: Sequence[Place],
-        buffers: Sequence[tuple[Place, str]],
+        parameters: Sequence[ShardBox],
+        buffers: Sequence[tuple[ShardBox, str]],
     ) -> None:
         """The ``parameters`` that this rank holds, and the ``buffers`` with their rules."""
         self._store, self._codings, self.kind = store, codings, kind
@@ -64,29 +64,34 @@ class Cargo:
         if source not in self._held:
             whole = sum(math.prod(e.whole) * e.dtype.itemsize + 512 for e in self._places.values())
             held = defaultdict(list)
-            for pieces in parcels.download(self._store, files, self._bytes, _MOST_COPIES * whole):
+            for pieces in tensor_io.download(self._store, files, self._bytes, _MOST_COPIES * whole):
                 for entry, values in pieces:
                     held[entry.role, entry.tensor].append((entry, values))
             self._held[source] = dict(held)
 
-    def check(self, offers: Sequence[Offer], own: str) -> list[str | None]:
+    def check(self, contributions: Sequence[Contribution], own: str) -> list[str | None]:
         """What is wrong with each. A site's ``own`` part is read back only if it is small."""
 
-        def fault(offer: Offer) -> str | None:
+        def fault(contribution: Contribution) -> str | None:
             try:
-                if offer.token == own and sum(e.size for e in offer.files) <= parcels.WHOLE_BYTES:
+                if (
+                    contribution.token == own
+                    and sum(e.size for e in contribution.files) <= tensor_io.WHOLE_BYTES
+                ):
                     self._held.pop(own)
-                for file in offer.files if offer.token in self._held else ():
-                    parcels.require_size(file, self._store.size(file.key))
-                self.fetch(offer.token, offer.files)
-                self._verify(offer.token)
+                for file in contribution.files if contribution.token in self._held else ():
+                    tensor_io.require_size(file, self._store.size(file.key))
+                self.fetch(contribution.token, contribution.files)
+                self._verify(contribution.token)
             except (Damaged, FileNotFoundError) as error:
                 return str(error)
             return None
 
-        return self._store.clock.together([functools.partial(fault, each) for each in offers])
+        return self._store.clock.together(
+            [functools.partial(fault, each) for each in contributions]
+        )
 
-    def combined(self, parts: Sequence[Offer], owed: dict[str, Tensor]) -> list[Item]:
+    def combined(self, parts: Sequence[Contribution], owed: dict[str, Tensor]) -> list[Item]:
         """What a closer publishes. ``owed`` has its residuals, which are replaced."""
         self._weigh(parts)
         items, frozen = [], frozen_in(parts)
@@ -108,15 +113,15 @@ class Cargo:
         sources = {each.token: each.files for each in record.parts}
         self._weigh(record.parts)
         if record.mean is not None:
-            closer = f"mean of {record.closer}"
-            sources, self._shares = {closer: record.mean}, {closer: 1.0}
+            leader = f"mean of {record.leader}"
+            sources, self._shares = {leader: record.mean}, {leader: 1.0}
         fetched = [each for each in sources if each not in self._held]
         self._store.clock.together([functools.partial(self.fetch, e, sources[e]) for e in fetched])
         self._held = {each: self._held[each] for each in sources}
         for each in fetched:
             self._verify(each)
 
-    def mean(self, place: Place) -> Tensor:
+    def mean(self, place: ShardBox) -> Tensor:
         """The sites' pseudo-gradient, model or buffer."""
         sources, shares = zip(*self._shares.items(), strict=True)
         first = self.values(sources[0], place)
@@ -135,7 +140,7 @@ class Cargo:
             total += torch.where(values == first, 0, values * share - wide * share)
         return total.add_(wide).to(place.dtype)
 
-    def values(self, source: str, place: Place) -> Tensor:
+    def values(self, source: str, place: ShardBox) -> Tensor:
         pieces = self._held[source].get((self._role(place), place.name), []) if place.size else []
         return place.assembled([(each[0], self._decoded(place, *each)) for each in pieces])
 
@@ -145,11 +150,11 @@ class Cargo:
             if is_sample(role):
                 yield from ((entry, values.view(entry.shape)) for entry, values in pieces)
 
-    def _weigh(self, parts: Sequence[Offer]) -> None:
+    def _weigh(self, parts: Sequence[Contribution]) -> None:
         total = sum(each.weight for each in parts)
         self._shares = {each.token: each.weight / total for each in parts}
 
-    def _role(self, place: Place) -> str:
+    def _role(self, place: ShardBox) -> str:
         return "buffer" if place.name in self._rules else self.kind
 
     def _bytes(self, entry: Entry) -> int | None:
@@ -159,12 +164,12 @@ class Cargo:
         if place.overlap(entry) is None:
             return None
         if entry.role != "change":
-            return parcels.raw_bytes(entry, place.dtype)
-        parcels.raw_bytes(entry, torch.uint8)
+            return tensor_io.raw_bytes(entry, place.dtype)
+        tensor_io.raw_bytes(entry, torch.uint8)
         coding, size = self._codings.of(math.prod(entry.shape), place.dtype)
         return coding.coders[0].bytes_for(size)
 
-    def _decoded(self, place: Place, entry: Entry, values: Tensor) -> Tensor:
+    def _decoded(self, place: ShardBox, entry: Entry, values: Tensor) -> Tensor:
         if entry.role != "change":
             return values.view(entry.shape)
         coding, size = self._codings.of(count := math.prod(entry.shape), place.dtype)
@@ -185,7 +190,7 @@ class Cargo:
                 raise Damaged(f"its {role} of {name} is not finite")
 
 
-def frozen_in(parts: Sequence[Offer]) -> set[str]:
+def frozen_in(parts: Sequence[Contribution]) -> set[str]:
     return set.intersection(*(set(each.frozen) for each in parts))
 
 

@@ -28,7 +28,7 @@ class _Entry:
     rises: int = 0
 
 
-class Roster:
+class SyncedParameters:
     """A parameter gets a *slot* when it first moves, and keeps it. The rules' state goes by slots,
     so a base that is always frozen has none, and adding a parameter shifts no other's.
     """
@@ -110,7 +110,7 @@ class Roster:
         self.positions = [*positions, *(at for at in self.positions if at not in agreed)]
         self.wake([positions[slot] for slot in moving])
 
-    def settle(self, slots: Iterable[int]) -> None:
+    def put_to_rest(self, slots: Iterable[int]) -> None:
         """All workers have frozen these, and now hold the same values."""
         for at in (self.positions[slot] for slot in slots if slot < len(self.positions)):
             entry = self._entries[at]
@@ -124,9 +124,9 @@ class Roster:
             return None
         return {"positions": self.positions, "moving": self.moving()}
 
-    def loaded(self, state: dict[str, Any] | None) -> Roster:
+    def loaded(self, state: dict[str, Any] | None) -> SyncedParameters:
         """A copy in the given ``state``."""
-        other, count = Roster([]), len(self._entries)
+        other, count = SyncedParameters([]), len(self._entries)
         positions = list(range(count)) if state is None else list(state["positions"])
         if not all(isinstance(at, int) and 0 <= at < count for at in positions):
             raise ValueError(f"the state dict is of an optimizer with over {count} parameters")

@@ -12,17 +12,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Communicator, Journey
-from hsgd.engine import eager, journeys
-from hsgd.engine.census import Census
+from hsgd.comm.base import ChunkTask, Communicator
+from hsgd.engine import eager, tasks
 from hsgd.engine.fragment import Fragment
 from hsgd.engine.group import GroupState
-from hsgd.engine.journeys import Contributors, Leg
+from hsgd.engine.summary import ParameterSummary
+from hsgd.engine.tasks import ChunkContext, Contributors
 from hsgd.replica.chunks import Chunk, Rows, Writer
 from hsgd.schedule.numbers import BLOCK
 
 
-class Turn:
+class FragmentSync:
     def __init__(
         self, state: GroupState, fragment: Fragment, overlapped: bool, first: bool, step: int
     ) -> None:
@@ -37,39 +37,39 @@ class Turn:
         self._guess: Tensor | None = None
         if overlapped:
             self._copy = self._copied(
-                self._chunks, state.speakers, state.room_for_copy(fragment, first)
+                self._chunks, state.representatives, state.room_for_copy(fragment, first)
             )
         if self._copy is not None and self._drift is not None:
             room = self._copy.new_empty(len(state.members), fragment.span.size)
             self._gradients = self._copied(self._mean_gradients(), state.members, room)
             self._clear_sums()
 
-    def journeys(
+    def tasks(
         self,
         contributors: Contributors,
         finished_after: dict[int, int],
         plainly: bool,
-        seen: Census,
-    ) -> list[Journey[None]]:
+        seen: ParameterSummary,
+    ) -> list[ChunkTask[None]]:
         """``plainly``, the members take their exact mean, which becomes the anchor."""
         fragment, state, span = self.fragment, self._state, self.fragment.span
         form = fragment.form._replace(dtype=span.exact_dtype(state.context.parameters))
-        frozen = span.parts_of(set(seen.frozen), fragment.deal.seats)
+        frozen = span.parts_of(set(seen.frozen), fragment.plan.assignments)
         self._skip(set() if plainly else set(seen.frozen) - set(seen.moving))
         self._unsettled = not plainly and fragment.outer is not None and fragment.outer.waits
         if plainly or fragment.coding is None:
             rule = functools.partial(
-                journeys.exact, fragment, self._read, plainly, frozen, self.settle
+                tasks.exact, fragment, self._read, plainly, frozen, self.settle
             )
             bytes_each: float = form.dtype.itemsize
         else:
             rule = functools.partial(
-                journeys.coded, fragment, self._read, contributors, frozen, self.settle
+                tasks.coded, fragment, self._read, contributors, frozen, self.settle
             )
             form, bytes_each = form if self._copy is None else fragment.form, self._bytes_each()
-        paths = self._comm.paths([state.group], fragment.deal, bytes_each, contributors.left_out)
+        paths = self._comm.paths([state.group], fragment.plan, bytes_each, contributors.left_out)
         way = self._write, self._shares, self._skipped
-        own = journeys.journeys(self._comm, fragment.deal, paths, form, rule, *way)
+        own = tasks.tasks(self._comm, fragment.plan, paths, form, rule, *way)
         idle = {w for w, steps in finished_after.items() if steps <= fragment.last_step}
         return own if plainly else own + self._drift_journeys(contributors, idle)
 
@@ -80,7 +80,7 @@ class Turn:
     def close(self) -> tuple[Tensor, Tensor | None] | None:
         """After the journeys. If overlapped, each local child's move and gain in drift terms."""
         self.settle()  # a shard with no values has had no journey
-        self.fragment.origin, self.fragment.last_step = 0, self._step
+        self.fragment.anchor_checksum, self.fragment.last_step = 0, self._step
         if self._copy is not None:
             gains = self._gradients[: len(self._copy)] if self._has_gains else None  # type: ignore[index]
             return _in_blocks(self._copy), None if gains is None else _in_blocks(gains)
@@ -96,71 +96,75 @@ class Turn:
 
     def _skip(self, resting: set[int]) -> None:
         """Chunks that hold nothing else do not travel, unless the outer step needs them all."""
-        fragment, state, seats = self.fragment, self._state, self.fragment.deal.seats
+        fragment, state, assignments = self.fragment, self._state, self.fragment.plan.assignments
         coupled = fragment.outer is not None and fragment.outer.waits
-        parts = fragment.span.parts_of(() if coupled else resting, seats).items()
-        self._skipped = {a for a, e in parts if e[0] == slice(0, seats[a].stop - seats[a].start)}
-        travelling = len(seats) - len(self._skipped)
+        parts = fragment.span.parts_of(() if coupled else resting, assignments).items()
+        self._skipped = {
+            a for a, e in parts if e[0] == slice(0, assignments[a].stop - assignments[a].start)
+        }
+        travelling = len(assignments) - len(self._skipped)
         self._writer = Writer(state.members, travelling * state.context.payload.overlaps)
         for copy in (each for each in (self._copy, self._gradients) if each is not None):
             for at in self._skipped:
-                copy[:, seats[at].start : seats[at].stop] = 0
+                copy[:, assignments[at].start : assignments[at].stop] = 0
 
-    def _read(self, leg: Leg) -> Tensor:
+    def _read(self, ctx: ChunkContext) -> Tensor:
         if self._copy is None:
-            return self._chunks[leg.at].read(self._state.speakers, leg.form, leg.empty)
-        return self._copy[:, leg.part].to(leg.form.dtype)
+            return self._chunks[ctx.at].read(self._state.representatives, ctx.form, ctx.empty)
+        return self._copy[:, ctx.part].to(ctx.form.dtype)
 
-    def _write(self, leg: Leg, result: Tensor) -> None:
+    def _write(self, ctx: ChunkContext, result: Tensor) -> None:
         if self._copy is None:
-            self._writer.write(self._chunks[leg.at], self._state.by_member(result))
+            self._writer.write(self._chunks[ctx.at], self._state.by_member(result))
         else:
-            own = self._copy[:, leg.part]
-            since = own if self._guess is None else self._guess[:, leg.part]
-            torch.sub(result.to(leg.form.dtype), since, out=own)
+            own = self._copy[:, ctx.part]
+            since = own if self._guess is None else self._guess[:, ctx.part]
+            torch.sub(result.to(ctx.form.dtype), since, out=own)
 
-    def _drift_journeys(self, contributors: Contributors, idle: set[int]) -> list[Journey[None]]:
+    def _drift_journeys(self, contributors: Contributors, idle: set[int]) -> list[ChunkTask[None]]:
         """Workers that are out of data have no gradient, which is not a gradient of zero."""
         state, fragment, comm, copy = self._state, self.fragment, self._comm, self._gradients
         silent = idle.union(contributors.left_out)
         active = [at for at, child in enumerate(state.children) if not silent.issuperset(child)]
         if len(active) < 2 or self._drift is None:
             return []
-        self._has_gains, children = True, len(state.speakers)
+        self._has_gains, children = True, len(state.representatives)
         means = self._mean_gradients() if copy is None else []
-        terms = fragment.span.chunks(self._drift.terms, fragment.deal.seats) if copy is None else []
+        terms = (
+            fragment.span.chunks(self._drift.terms, fragment.plan.assignments)
+            if copy is None
+            else []
+        )
 
-        def read(leg: Leg) -> Tensor:
+        def read(ctx: ChunkContext) -> Tensor:
             return (
-                means[leg.at].read(state.members, leg.form, leg.empty)
+                means[ctx.at].read(state.members, ctx.form, ctx.empty)
                 if copy is None
-                else copy[:, leg.part]
+                else copy[:, ctx.part]
             )
 
-        def write(leg: Leg, gains: Tensor) -> None:
+        def write(ctx: ChunkContext, gains: Tensor) -> None:
             if copy is None:
-                terms[leg.at].write(state.members, state.by_member(gains), add=True)
+                terms[ctx.at].write(state.members, state.by_member(gains), add=True)
             else:
-                copy[:children, leg.part] = gains
+                copy[:children, ctx.part] = gains
 
         senders, share = (
             state.contributors(active),
             sum(state.weights[at] for at in active) / sum(state.weights),
         )
-        inner = comm.paths([state.group], fragment.deal, 0, idle)
-        paths = comm.paths([state.group], fragment.deal, self._bytes_each(), senders.left_out)
-        rule = functools.partial(
-            journeys.drift_gains, fragment, read, inner, senders, share, children
-        )
-        return journeys.journeys(
-            comm, fragment.deal, paths, fragment.form, rule, write, self._shares, self._skipped
+        inner = comm.paths([state.group], fragment.plan, 0, idle)
+        paths = comm.paths([state.group], fragment.plan, self._bytes_each(), senders.left_out)
+        rule = functools.partial(tasks.drift_gains, fragment, read, inner, senders, share, children)
+        return tasks.tasks(
+            comm, fragment.plan, paths, fragment.form, rule, write, self._shares, self._skipped
         )
 
     def _mean_gradients(self) -> list[Chunk]:
         assert self._drift is not None
         level, span = self._state.group.level, self.fragment.span
         self._drift.turn_to_means(level, span.tensors, self._state.members)
-        return span.chunks(self._drift.sums[level], self.fragment.deal.seats)
+        return span.chunks(self._drift.sums[level], self.fragment.plan.assignments)
 
     def _clear_sums(self) -> None:
         assert self._drift is not None
@@ -168,8 +172,8 @@ class Turn:
         self._drift.clear_sums(state.group.level, self.fragment.span.tensors, state.members)
 
     def _copied(self, chunks: Sequence[Chunk], rows: Rows, room: Tensor) -> Tensor:
-        for chunk, seat in zip(chunks, self.fragment.deal.seats, strict=True):
-            chunk.read_into(rows, room[:, seat.start : seat.stop])
+        for chunk, assignment in zip(chunks, self.fragment.plan.assignments, strict=True):
+            chunk.read_into(rows, room[:, assignment.start : assignment.stop])
         return room
 
     def _bytes_each(self) -> float:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from hsgd.comm import dealing
-from hsgd.comm.base import Deal
+from hsgd.comm import shard_plans
+from hsgd.comm.base import ShardPlan
 from hsgd.comm.connection import Connection
 from hsgd.comm.options import TransportOptions
 from hsgd.comm.pacing import Pacing
@@ -14,7 +14,7 @@ from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level
 
 
-class Topography:
+class Topology:
     """With collectives, a *site* is a host, or a group of any level but the outermost."""
 
     def __init__(
@@ -30,31 +30,31 @@ class Topography:
         self.is_remote = len(self._near) < len(group.workers) - 1
         one_host = len({hierarchy.hosts[w] for w in group.workers} if hierarchy.hosts else ()) <= 1
         asked, inner = options.algorithm, group != hierarchy.everyone
-        self.one_site = bool(self._backend) and (
+        self.one_domain = bool(self._backend) and (
             one_host or asked == "flat" or (inner and asked == "auto")
         )
         one_hop = self.trees[0].height == 1 and not self._backend  # the two are then the same
-        self.has_choice = asked == "auto" and not self.one_site and not one_hop
-        flat = self.one_site or asked == "flat" or (one_hop and asked == "auto")
+        self.has_choice = asked == "auto" and not self.one_domain and not one_hop
+        flat = self.one_domain or asked == "flat" or (one_hop and asked == "auto")
         too_many = len(group.workers) > 2 * MAX_FAN_IN and not self._backend
         self.pacing = Pacing(flat, settled=not self.has_choice or too_many)
 
-    def deal(self, size: int, itemsize: int, to_first: bool, may_be_flat: bool) -> Deal:
-        tree, flat = self.trees[0], self.one_site or (self.pacing.flat and may_be_flat)
-        usual = dealing.chunk_bytes(size * itemsize, tree, flat, large=bool(self._backend))
-        cuts = dealing.cut_plain(size, (self._options.bucket_bytes or usual) // itemsize)
+    def plan(self, size: int, itemsize: int, to_first: bool, may_be_flat: bool) -> ShardPlan:
+        tree, flat = self.trees[0], self.one_domain or (self.pacing.flat and may_be_flat)
+        usual = shard_plans.chunk_bytes(size * itemsize, tree, flat, large=bool(self._backend))
+        cuts = shard_plans.cut_plain(size, (self._options.bucket_bytes or usual) // itemsize)
         if flat and self._backend:
-            return dealing.to_all(tree, self._me, cuts, to_first)
+            return shard_plans.to_all(tree, self._me, cuts, to_first)
         if to_first:
-            return dealing.to_first(tree, self._me, cuts)
-        return dealing.in_turns(tree, self._me, cuts, size * itemsize, flat)
+            return shard_plans.to_first(tree, self._me, cuts)
+        return shard_plans.in_turns(tree, self._me, cuts, size * itemsize, flat)
 
     def describe(self, level: Level, device: torch.device) -> str:
         """The path of this level's rounds."""
         media = ["shared memory"] * bool(self._near) + ["TCP"] * self.is_remote
         staged = f", through host memory from {device.type}" if device.type != "cpu" else ""
         messages = f"messages over {' and '.join(media)}{staged}"
-        if self.one_site and not level.sends_changes:
+        if self.one_domain and not level.sends_changes:
             return f"{self._backend} collectives"
         kind = level.compress or ("direct" if level.options else self.pacing.name)
         if self.pacing.flat and self._backend and not level.options:

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hsgd.replica.roster import Roster
+from hsgd.replica.synced import SyncedParameters
 
 
-class Census(NamedTuple):
-    """A worker's ``Roster`` in plain values, and the ``counts`` of its rules' state."""
+class ParameterSummary(NamedTuple):
+    """A worker's ``SyncedParameters`` in plain values, and the ``counts`` of its rules' state."""
 
     positions: list[int]
     counts: list[int]
@@ -22,14 +22,16 @@ class Census(NamedTuple):
     nested: bool = True
 
     @classmethod
-    def of(cls, roster: Roster, counts: Sequence[int]) -> Census:
-        return cls(roster.positions, [*counts], roster.precision, roster.moving(), roster.frozen())
+    def of(cls, synced: SyncedParameters, counts: Sequence[int]) -> ParameterSummary:
+        return cls(synced.positions, [*counts], synced.precision, synced.moving(), synced.frozen())
 
     def checksum(self) -> int:
         return zlib.crc32(repr(self).encode())
 
     @classmethod
-    def merged(cls, heard: Sequence[Census], out_of_data: Sequence[bool]) -> tuple[Census, bool]:
+    def merged(
+        cls, heard: Sequence[ParameterSummary], out_of_data: Sequence[bool]
+    ) -> tuple[ParameterSummary, bool]:
         """What all should go by, and whether they do already.
 
         A parameter moves if it does on any worker, and is frozen if it is on all that train on.

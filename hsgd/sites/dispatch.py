@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from hsgd.comm.crew import Crew
+from hsgd.comm.control_group import ControlGroup
 from hsgd.comm.store.bucket import Damaged
 from hsgd.errors import MismatchError, SyncError
 
@@ -19,12 +19,12 @@ Job = tuple[Callable[[Any], Any], Any]
 Call = Callable[[str, Any], list[Any]]
 
 
-class Conductor:
-    def __init__(self, crew: Crew) -> None:
-        self.crew, self.leads = crew, not any(crew.place)
+class LeaderDispatch:
+    def __init__(self, control: ControlGroup) -> None:
+        self.control, self.leads = control, not any(control.place)
 
     def gather(self, value: Any, step: int) -> list[Any]:
-        return self.crew.gather(value, "a round across sites", step)
+        return self.control.gather(value, "a round across sites", step)
 
     def run(self, step: int, plan: Callable[[Call], T], result: Any, **jobs: Job) -> T:
         """``plan``'s result, which is of the type ``result``, on all ranks. Or its error."""
@@ -67,5 +67,5 @@ class Conductor:
         except Damaged as error:
             report, own = ["damaged", str(error)], None
         except Exception as error:
-            report, own = ["error", f"rank {self.crew.place}: {error}"], error
+            report, own = ["error", f"rank {self.control.place}: {error}"], error
         return self.gather(report, step), own

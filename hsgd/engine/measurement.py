@@ -9,27 +9,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hsgd.comm.meeting import Header
-from hsgd.engine import journeys
+from hsgd.comm.handshake import Header
+from hsgd.engine import tasks
 from hsgd.engine.context import Context
 from hsgd.errors import SyncError
 from hsgd.replica.chunks import Rows
 from hsgd.replica.payload import Payload
 
 
-class OpenMeeting:
-    """``Meeting``. Constructing it is collective."""
+class Measurement:
+    """``Measuring``. Constructing it is collective."""
 
     def __init__(self, context: Context, header: Header) -> None:
         self._context, self._comm = context, context.comm
         self._everyone = self._comm.hierarchy.everyone
-        self.anyone_finished = bool(self._comm.meet([self._everyone], header).finished_after)
+        self.anyone_finished = bool(self._comm.handshake([self._everyone], header).finished_after)
 
     def average(self, level: int, values: Tensor) -> None:
         comm = self._comm
         groups = comm.hierarchy.groups_with(comm.local_workers, level)
         if any(len(group.workers) > 1 for group in groups):
-            comm.stream(journeys.plain(comm, groups, Payload([values]), Rows(range(len(values)))))
+            comm.stream(tasks.plain(comm, groups, Payload([values]), Rows(range(len(values)))))
 
     def gather(self, rows: Tensor) -> Tensor:
         heard = self._comm.gather(self._everyone, rows.tolist())

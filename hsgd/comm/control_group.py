@@ -12,7 +12,7 @@ from hsgd.comm.connection import Connection
 from hsgd.errors import SyncError
 
 
-class Crew:
+class ControlGroup:
     def __init__(self, connections: Sequence[Connection], place: Sequence[int]) -> None:
         """``place`` is the worker's number, and then the rank's in each dimension of shards."""
         self._connections, self.place = connections, list(place)

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hsgd.comm.meeting import Header, Operation
+from hsgd.comm.handshake import Header, Operation
 from hsgd.engine import healing
-from hsgd.engine.census import Census
 from hsgd.engine.context import Context
 from hsgd.engine.observers import Observer
 from hsgd.engine.round import Outcome, Round
 from hsgd.engine.state import RuleState
+from hsgd.engine.summary import ParameterSummary
 from hsgd.replica.learners import Learner
 from hsgd.replica.mean_view import MeanView
 from hsgd.schedule.hierarchy import Group, Hierarchy
@@ -23,7 +23,7 @@ from hsgd.schedule.hierarchy import Group, Hierarchy
 _log = logging.getLogger("hsgd")
 
 
-class Walker:
+class RoundScheduler:
     """Walks the local workers through the schedule."""
 
     def __init__(self, context: Context, warmup_steps: int) -> None:
@@ -65,7 +65,7 @@ class Walker:
         """Wraps an inner optimizer's step."""
         if self.state is None or self.state.drift is None:
             return contextlib.nullcontext()
-        return self.state.drift.corrected(learner, self.context.replicas.roster.positions, part)
+        return self.state.drift.corrected(learner, self.context.replicas.synced.positions, part)
 
     def wanting_gradients(self) -> list[Observer]:
         return [each for each in self.observers if each.wants_gradients]
@@ -79,10 +79,10 @@ class Walker:
         self.mean.require_own_weights(call)
         replicas = self.context.replicas
         if self.untouched:  # parameters may have been frozen since construction
-            replicas.roster.restart(replicas.listed())
+            replicas.synced.restart(replicas.listed())
         elif self.state is not None:
-            replicas.roster.follow(replicas.listed())
-        replicas.roster.look_for_thaw(counting)
+            replicas.synced.follow(replicas.listed())
+        replicas.synced.look_for_thaw(counting)
         self.untouched = False
         if self.state is not None:
             self.renew_state().take_stock(self.steps)  # type: ignore[union-attr]
@@ -105,10 +105,10 @@ class Walker:
     def agree_on_roster(self) -> None:
         """Collective."""
         header = Header(Operation.CHANGE_OF_LEVELS, self.steps)
-        self.comm.meet(self._everyone, header)
-        own = Census.of(self.context.replicas.roster, self._counts)
-        heard = [Census(*each) for each in self.comm.gather(self._everyone[0], list(own))]
-        merged, alike = Census.merged(heard, [False] * len(heard))
+        self.comm.handshake(self._everyone, header)
+        own = ParameterSummary.of(self.context.replicas.synced, self._counts)
+        heard = [ParameterSummary(*each) for each in self.comm.gather(self._everyone[0], list(own))]
+        merged, alike = ParameterSummary.merged(heard, [False] * len(heard))
         if not alike:
             self._adopt_census(merged)
 
@@ -180,7 +180,7 @@ class Walker:
                     for observer in self.observers:
                         observer.on_landing(group.level, self.state.groups[group].seconds)
                 for census in (each.census for each in landed if each.census):
-                    self._adopt_census(Census(*census))
+                    self._adopt_census(ParameterSummary(*census))
 
     def route(self, level: int) -> str | None:
         return self.comm.route(level)
@@ -252,14 +252,14 @@ class Walker:
         outcome = Round(self.context, groups, header, self._counts, catch_up=catch_up).run()
         self._settle(groups, header.operation, outcome, replaced=True)
         if outcome.census is not None:
-            self._adopt_census(Census(*outcome.census))
+            self._adopt_census(ParameterSummary(*outcome.census))
         return outcome
 
     def _hold_with_rules(self, groups: list[Group], header: Header, top: bool) -> int | None:
         assert self.state is not None
         outcomes = self.state.hold(groups, self._announced(header), top)
         if outcomes and outcomes[0].census is not None:
-            self._adopt_census(Census(*outcomes[0].census))
+            self._adopt_census(ParameterSummary(*outcomes[0].census))
             return self._hold_with_rules(groups, header, top)
         for group, outcome in zip(groups, outcomes, strict=False):
             self._settle([group], header.operation, outcome, not top or group.fragments == 1)
@@ -280,9 +280,9 @@ class Walker:
     def _counts(self) -> Sequence[int]:
         return () if self.state is None else self.state.counts
 
-    def _adopt_census(self, census: Census) -> None:
+    def _adopt_census(self, census: ParameterSummary) -> None:
         replicas = self.context.replicas
-        replicas.roster.adopt(census.positions, census.moving, census.precision)
+        replicas.synced.adopt(census.positions, census.moving, census.precision)
         replicas.widen()
         if (state := self.renew_state(anyway=not census.nested)) is not None:
             for count in census.counts if census.nested else ():
@@ -299,7 +299,7 @@ class Walker:
         self.rounds_moved += operation is not Operation.AVERAGED
         self.context.replicas.renew(self.context.rows_of(groups))
         if tuple(groups) == self._everyone and operation is not Operation.AVERAGED:
-            self.context.replicas.roster.settle(outcome.frozen)
+            self.context.replicas.synced.put_to_rest(outcome.frozen)
 
     def _synchronize(self, operation: Operation, finished_after: int | None) -> int | None:
         self.land(None)

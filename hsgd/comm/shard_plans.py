@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from hsgd.comm.base import Deal, Form, Grain, Seat, even_cuts
+from hsgd.comm.base import ChunkAssignment, Constraints, Form, ShardPlan, even_cuts
 from hsgd.comm.neighbours import SLOT_BYTES
 from hsgd.comm.tree import Node
 from hsgd.schedule.hierarchy import Group, Hierarchy
@@ -49,69 +49,79 @@ def cut_plain(size: int, most: int) -> Cuts:
     return even_cuts(size, math.ceil(math.ceil(size / unit) / max(most // unit, 1)), unit)
 
 
-def in_turns(tree: Node, me: int, cuts: Cuts, total_bytes: int, flat: bool) -> Deal:
+def in_turns(tree: Node, me: int, cuts: Cuts, total_bytes: int, flat: bool) -> ShardPlan:
     if flat and tree.height > 1:
-        return Deal("flat", _in_turns(cuts, [(worker,) for worker in tree.workers], me, False))
+        return ShardPlan("flat", _in_turns(cuts, [(worker,) for worker in tree.workers], me, False))
     swap = len(tree.children) == 2 and total_bytes <= SWAPPED_BYTES
-    speakers = [child.workers[:: 1 if swap else _WORKERS_PER_STREAM] for child in tree.children]
-    return Deal("tiered", _in_turns(cuts, speakers, me, swap))
+    representatives = [
+        child.workers[:: 1 if swap else _WORKERS_PER_STREAM] for child in tree.children
+    ]
+    return ShardPlan("tiered", _in_turns(cuts, representatives, me, swap))
 
 
-def to_first(tree: Node, me: int, cuts: Cuts) -> Deal:
-    return Deal("tiered", _in_turns(cuts, [child.workers for child in tree.children], me, False, 1))
+def to_first(tree: Node, me: int, cuts: Cuts) -> ShardPlan:
+    return ShardPlan(
+        "tiered", _in_turns(cuts, [child.workers for child in tree.children], me, False, 1)
+    )
 
 
-def to_all(tree: Node, me: int, cuts: Cuts, first_owns: bool) -> Deal:
+def to_all(tree: Node, me: int, cuts: Cuts, first_is_root: bool) -> ShardPlan:
     """For one collective over the whole group."""
-    owner = tree.workers[0] if first_owns else None
-    return Deal("flat", [_seat(start, stop, me, tree.workers, owner) for start, stop in cuts])
+    root = tree.workers[0] if first_is_root else None
+    return ShardPlan(
+        "flat", [_assignment(start, stop, me, tree.workers, root) for start, stop in cuts]
+    )
 
 
-def deal_state(
+def plan_state(
     hierarchy: Hierarchy,
     group: Group,
     me: int,
     form: Form,
-    grain: Grain,
+    constraints: Constraints,
     count: int | None,
     most_bytes: int,
-) -> Deal:
+) -> ShardPlan:
     """Stored state depends on this, so for a given ``count`` it must never change. 0 stands for
     the stretches of format 1.
     """
     children, total = hierarchy.children(group), form.size * form.dtype.itemsize
-    at_keepers, pooled = hierarchy.levels[group.level].sends_changes, grain.pooled
-    swap = at_keepers and len(children) <= 2
+    at_holders, pooled = hierarchy.levels[group.level].sends_changes, constraints.pooled
+    swap = at_holders and len(children) <= 2
     if most_bytes == CPU_CHUNK_BYTES:
         inbox = max(_INBOX_BYTES // len(children), _SMALLEST_CHUNK_BYTES)
         most_bytes = min(max(total // 8, _SMALL_CHUNK_BYTES), most_bytes, inbox)
     most = max(most_bytes // (BLOCK * form.dtype.itemsize), 1)
     if count == 0 and pooled:
-        return Deal("children", _in_stretches(hierarchy, group, me, form.size // BLOCK, most, swap))
+        return ShardPlan(
+            "children", _in_stretches(hierarchy, group, me, form.size // BLOCK, most, swap)
+        )
     if not count:
         cycle = max(map(len, children)) * (1 if swap else len(children)) if pooled else 1
         count = cycle * math.ceil(form.size / (BLOCK * most * cycle))
-    cuts = grain.cut(form.size, count)
-    if not grain.bundles:
-        return Deal("children", _in_turns(cuts, children, me, swap, None if pooled else 1), count)
+    cuts = constraints.cut(form.size, count)
+    if not constraints.unsplittable:
+        return ShardPlan(
+            "children", _in_turns(cuts, children, me, swap, None if pooled else 1), count
+        )
     # A bundle's holder is its keeper in each child, or else its owner.
-    ways = 1 if at_keepers else len(children)
-    holders = ways * max(map(len, children)) if pooled else 1
-    turns = _balanced([cost for _, cost in grain.bundles], holders)
-    starts, seats = [start for start, _ in grain.bundles], []
-    keepers = [tuple(each[turn // ways % len(each)] for each in children) for turn in turns]
+    ways = 1 if at_holders else len(children)
+    candidates = ways * max(map(len, children)) if pooled else 1
+    turns = _balanced([cost for _, cost in constraints.unsplittable], candidates)
+    starts, assignments = [start for start, _ in constraints.unsplittable], []
+    holders = [tuple(each[turn // ways % len(each)] for each in children) for turn in turns]
     for at, (start, stop) in enumerate(cuts):
-        bundle = bisect.bisect_right(starts, start) - 1
-        owner = keepers[bundle][(at if at_keepers else turns[bundle]) % len(children)]
-        seats.append(_seat(start, stop, me, keepers[bundle], None if swap else owner))
-    pairs = zip(keepers, turns, strict=True)
-    held = [me in each if at_keepers else me == each[turn % ways] for each, turn in pairs]
-    return Deal("children", seats, count, held)
+        in_range = bisect.bisect_right(starts, start) - 1
+        root = holders[in_range][(at if at_holders else turns[in_range]) % len(children)]
+        assignments.append(_assignment(start, stop, me, holders[in_range], None if swap else root))
+    pairs = zip(holders, turns, strict=True)
+    held = [me in each if at_holders else me == each[turn % ways] for each, turn in pairs]
+    return ShardPlan("children", assignments, count, held)
 
 
-def _balanced(costs: Sequence[int], holders: int) -> list[int]:
+def _balanced(costs: Sequence[int], candidates: int) -> list[int]:
     """The dearest goes first, to whoever has least so far."""
-    loads, turns = [(0, holder) for holder in range(holders)], [0] * len(costs)
+    loads, turns = [(0, holder) for holder in range(candidates)], [0] * len(costs)
     for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
         load, turns[at] = loads[0]
         heapq.heapreplace(loads, (load + costs[at], turns[at]))
@@ -124,20 +134,22 @@ def _in_turns(
     me: int,
     swap: bool,
     cycle: int | None = None,
-) -> list[Seat]:
+) -> list[ChunkAssignment]:
     """The owner's child changes with each chunk, so that all links carry the same at all times."""
-    seats, keepers = [], dict[int, tuple[int, ...]]()
+    assignments, holders = [], dict[int, tuple[int, ...]]()
     for turn, (start, stop) in enumerate(cuts):
         lap, child = divmod(turn % cycle if cycle else turn, 1 if swap else len(children))
-        if lap not in keepers:
-            keepers[lap] = tuple(each[lap % len(each)] for each in children)
-        seats.append(_seat(start, stop, me, keepers[lap], None if swap else keepers[lap][child]))
-    return seats
+        if lap not in holders:
+            holders[lap] = tuple(each[lap % len(each)] for each in children)
+        assignments.append(
+            _assignment(start, stop, me, holders[lap], None if swap else holders[lap][child])
+        )
+    return assignments
 
 
 def _in_stretches(
     hierarchy: Hierarchy, group: Group, me: int, blocks: int, most: int, swap: bool
-) -> list[Seat]:
+) -> list[ChunkAssignment]:
     """Each holder has one run of the blocks: an equal part for each child, and so on inward."""
 
     def stretches(workers: tuple[int, ...], level: int, run: range) -> dict[int, range]:
@@ -152,15 +164,17 @@ def _in_stretches(
     layouts = [stretches(group.workers, group.level, range(blocks))]
     layouts += [stretches(c, group.level - 1, range(blocks)) for c in hierarchy.children(group)]
     starts = {run.start for each in layouts for run in each.values()}
-    seats = []
+    assignments = []
     for start, stop in pairwise(sorted({*starts, *range(0, blocks, most), blocks})):
-        owner, *keepers = (next(w for w, run in each.items() if start in run) for each in layouts)
-        seats.append(
-            _seat(start * BLOCK, stop * BLOCK, me, tuple(keepers), None if swap else owner)
+        root, *holders = (next(w for w, run in each.items() if start in run) for each in layouts)
+        assignments.append(
+            _assignment(start * BLOCK, stop * BLOCK, me, tuple(holders), None if swap else root)
         )
-    return seats
+    return assignments
 
 
-def _seat(start: int, stop: int, me: int, keepers: tuple[int, ...], owner: int | None) -> Seat:
-    keeps = me in keepers
-    return Seat(start, stop, keeps, keeps if owner is None else me == owner, keepers, owner)
+def _assignment(
+    start: int, stop: int, me: int, holders: tuple[int, ...], root: int | None
+) -> ChunkAssignment:
+    holds = me in holders
+    return ChunkAssignment(start, stop, holds, holds if root is None else me == root, holders, root)
