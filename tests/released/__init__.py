@@ -1,3 +1,3 @@
-"""Files that release c94b6d5 wrote, and the runs that they come from. Never write them anew with a
-later version: add a folder for it.
+"""Files that releases wrote, in a folder for each, and the runs that they come from. Never write
+them anew with a later version: add a folder for it.
 """
