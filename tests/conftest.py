@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
 def shared_by_all_workers(request, tmp_path_factory):
     """A data cache of our own, and a fork server that spares each worker the tests' imports."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    modules = {f"tests.{each.path.stem}" for each in request.session.items}
+    modules = {e.module.__name__ for e in request.session.items if isinstance(e, pytest.Function)}
     forkserver.set_forkserver_preload(["torch._dynamo", "hsgd.cli.train", *sorted(modules)])
     forkserver.ensure_running()
 
