@@ -15,10 +15,10 @@ docs: .venv/docs-ready
 	$(BIN)/mkdocs build --strict --site-dir build/site
 
 demo-sites: $(READY)
-	$(BIN)/python -m experiments.demo_sites $(ARGS)
+	$(BIN)/python -m experiments.demos.sites $(ARGS)
 
 reproduce: $(READY)
-	$(BIN)/python -m experiments.reproduce $(ARGS)
+	$(BIN)/python -m experiments.paper $(ARGS)
 
 test: lint
 	$(PYTEST) -m "not slow" --hypothesis-profile quick $(ARGS)

@@ -1,1 +1,1 @@
-"""Benchmarks and reproductions. Run each from a checkout: python -m experiments.NAME."""
+"""Benchmarks and reproductions, run from a checkout. README.md lists the commands."""

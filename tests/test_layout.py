@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 
 from tests.commands import ROOT
 
@@ -30,3 +31,16 @@ def test_every_folder_of_tests_is_a_package():
     """Otherwise workers could not import a test's functions by the name that pytest gave them."""
     folders = {path.parent for path in ROOT.glob("tests/**/test_*.py")}
     assert [each for each in folders if not (each / "__init__.py").exists()] == []
+
+
+def test_the_index_lists_every_benchmark_and_every_command_named_exists():
+    def commands(page):
+        return set(re.findall(r"-m (experiments[\w.]*\w)", page.read_text()))
+
+    index = ROOT / "experiments" / "README.md"
+    folders = (each.parent for each in ROOT.glob("experiments/benchmarks/*/__init__.py"))
+    assert {f"experiments.benchmarks.{each.name}" for each in folders} <= commands(index)
+    for page in index, ROOT / "Makefile", *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for command in commands(page):
+            path = ROOT.joinpath(*command.split("."))
+            assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), command

@@ -17,8 +17,10 @@ from hsgd.launch import exit_with_parent, forking_context
 Event = dict[str, Any]
 #: Takes the site's name, and a function that logs an event.
 Job = Callable[[str, Callable[..., None]], None]
+#: The fork server imports these once, so that a site's time to join includes no imports.
 _PRELOADED = (
-    *(f"experiments.common.{each}" for each in ("churn_timing", "race_report", "site_faults")),
+    *(f"experiments.benchmarks.churn.{each}" for each in ("timing", "site_faults")),
+    *(f"experiments.common.{each}" for each in ("plots", "tasks")),
     *(f"hsgd.{each}" for each in ("cli.main", "planning.across", "sites.engine", "sites.opening")),
 )
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments.common.study import Results, interval
+from experiments.common.intervals import Results, interval
 
 #: Okabe and Ito's colours, which colour-blind readers can tell apart, and markers for print.
 _COLOURS = ["#0072B2", "#009E73", "#E69F00", "#CC79A7", "#D55E00", "#000000", "#56B4E9"]

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from experiments.dchag_cost import kept_for_backward
-from experiments.dchag_quality import as_stock_weights
+from experiments.benchmarks.dchag.cost import kept_for_backward
+from experiments.benchmarks.dchag.quality import as_stock_weights
 from hsgd.dchag import BaselineAggregator, ChannelAggregator, full_state_dict, load_full_state_dict
 from tests.helpers import communication, flat
 

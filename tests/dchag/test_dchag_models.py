@@ -9,7 +9,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from experiments import dchag_cost
+from experiments.benchmarks.dchag import cost as dchag_cost
 from hsgd import DivergenceTracker, dchag
 from hsgd.dchag.head import to_images, to_patches
 from tests import reference

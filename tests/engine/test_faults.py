@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import hsgd
-from experiments import faults
-from experiments.common import soak
+from experiments.benchmarks.faults import benchmark as faults
+from experiments.benchmarks.faults import soak
 from experiments.common.testbed import TestBedUnavailable
 from hsgd import Level, SyncError
 from hsgd.launch import LocalWorkers

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from experiments import round_cost
+from experiments.benchmarks.round_cost import benchmark as round_cost
 from hsgd import Level, TransportOptions
 from hsgd.engine.fragment import NARROW_RESIDUAL_FROM
 from hsgd.replica.chunks import WHOLE_WRITE_BYTES

@@ -7,10 +7,14 @@ import pandas as pd
 import pytest
 import torch
 
-from experiments import carbon, outer_rate, reproduce, simulator_speed
-from experiments.common import plots, race_clock, race_trials, study
-from experiments.common.race_trials import Trial
-from experiments.common.workload import Run, simulate
+from experiments.benchmarks.carbon import benchmark as carbon
+from experiments.benchmarks.outer_rate import benchmark as outer_rate
+from experiments.benchmarks.simulator_speed import benchmark as simulator_speed
+from experiments.benchmarks.time_to_accuracy import clock
+from experiments.common import plots, trials
+from experiments.common.trials import Trial
+from experiments.paper import reproduce, study
+from experiments.paper.workload import Setting, simulate
 from hsgd.data import labelled
 from hsgd.data.errors import DataError
 from tests.helpers import rows_of
@@ -71,7 +75,7 @@ def test_the_papers_setup_trains_vgg_on_cifar_files(tmp_path):
     )
     setup = study.Study(None, ["--data", str(tmp_path)])
     assert (setup.workers, setup.local, setup.far) == (10, 10, 50)
-    curves = simulate(Run(str(tmp_path), 2, ((1, 2), (2, 1)), "iid", 4, 2, batch=10, lr=0.02))
+    curves = simulate(Setting(str(tmp_path), 2, ((1, 2), (2, 1)), "iid", 4, 2, batch=10, lr=0.02))
     assert curves["loss"][1] < curves["loss"][0]
     records.ravel()[:-1].tofile(tmp_path / "test_batch.bin")
     with pytest.raises(DataError, match=r"test_batch\.bin is truncated"):
@@ -96,15 +100,15 @@ def test_computed_times_are_those_worked_out_on_paper():
     result = {"steps": [6, 12], "losses": [3.0, 1.0], "shapes": [[64, 64]] * 3}
 
     def course(contender, **setting):
-        return race_clock.course_of(Trial("", contender, 0, **setting), result, 60, compute=2)
+        return clock.course_of(Trial("", contender, 0, **setting), result, 60, compute=2)
 
-    assert course(race_trials.DDP) == (pytest.approx(np.arange(1, 13) * 62.2), 32)
-    assert course(race_trials.AVERAGER, period=6).time[-1] == pytest.approx(24 + 2 * 60.2)
-    assert course(race_trials.POWER_SGD, rank=1).time[-1] == pytest.approx(31.2 + 120 + 600 / 32)
-    streamed = course(race_trials.STREAMING, period=6, overlap=1)
+    assert course(trials.DDP) == (pytest.approx(np.arange(1, 13) * 62.2), 32)
+    assert course(trials.AVERAGER, period=6).time[-1] == pytest.approx(24 + 2 * 60.2)
+    assert course(trials.POWER_SGD, rank=1).time[-1] == pytest.approx(31.2 + 120 + 600 / 32)
+    streamed = course(trials.STREAMING, period=6, overlap=1)
     assert streamed.time[-1] == pytest.approx(24 + 6 * (20 * 4.25 / 32 + 0.2 - 2))
     assert streamed.bits == pytest.approx(4.25 / 6)
-    assert [race_clock.time_to(e, result, range(1, 13)) for e in (2, 0.5)] == [9, np.inf]
+    assert [clock.time_to(e, result, range(1, 13)) for e in (2, 0.5)] == [9, np.inf]
 
 
 @pytest.mark.slow

@@ -5,7 +5,10 @@ import json
 
 import pytest
 
-from experiments import autotune, option_speed, round_speed, time_to_accuracy
+from experiments.benchmarks.autotune import benchmark as autotune
+from experiments.benchmarks.option_speed import benchmark as option_speed
+from experiments.benchmarks.round_speed import benchmark as round_speed
+from experiments.benchmarks.time_to_accuracy import benchmark as time_to_accuracy
 from experiments.common import rounds
 from hsgd import Level
 from hsgd.telemetry.log import read_log

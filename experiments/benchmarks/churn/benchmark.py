@@ -1,0 +1,160 @@
+"""Sites that come and go: speed beside the peers, the loss, faults, and growth with more."""
+
+from __future__ import annotations
+
+import functools
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import hsgd
+from experiments.benchmarks.churn import site_faults, timing
+from experiments.benchmarks.churn.jobs import RESTART, SITES, TORCHFT
+from experiments.common import tasks
+from experiments.common.fleet import fleet_in
+from experiments.common.intervals import spread
+from experiments.common.reporting import Target, kept, parser_for, table, target_table
+from experiments.common.testbed import TestBedUnavailable
+from hsgd.cli.train import warm_up_then_cosine
+
+_BETWEEN_DEATHS, _FAULTS_IN_A_RUN, _SIDE = 20, 50, 1440
+
+
+def speed(quick: bool, out: Path) -> list[str]:
+    sizes = (2**16, 0.05, 30, 1.0) if quick else (2**22, 0.1, 40, 4.0)
+    values, step, period, grace = sizes
+    course, found = (8, 1) if quick else (_BETWEEN_DEATHS, 2), {}
+    with timing.on_the_test_bed(*sizes) as setting:
+        for name in (SITES, TORCHFT, RESTART):
+            measure = functools.partial(timing.measure, name, setting, *course)
+            found[name] = kept(out, (name, sizes), measure)
+    rows = [
+        (
+            name,
+            *(f"{100 * each[key]:.1f}" for key in ("calm", "churn")),
+            *(", ".join(f"{e:.1f}" for e in each[key]) for key in ("costs", "returns")),
+        )
+        for name, each in found.items()
+    ]
+    ours, transfer = found[SITES], 32e-6 * values / timing.MEGABITS
+    targets = [
+        Target("speed with no faults, %", 100 * ours["calm"], 90),
+        Target("speed with deaths, %", 100 * ours["churn"], 90),
+        Target("a death and a return cost, s", max(ours["costs"]), at_most=grace),
+        Target("a new site trains after, s", ours["join"], at_most=2 * transfer + period * step),
+        Target("speed beside a site half as fast, %", 100 * ours["beside a slow one"], 90),
+    ]
+    header = ["", "speed, %", "with deaths", "each death costs, s", "the victim is back after, s"]
+    return [table(header, rows), target_table(targets)]
+
+
+def final_loss(seed: int, steps: int, period: int, churns: bool) -> float:
+    """In the simulator. Site 2 dies in mid-period, and is back after the second round from then."""
+    work, samples = tasks.language(seed, dim=48, batch=18), 0
+    level = hsgd.Level(period, compress="int4", outer_optimizer="flat", overlap_steps=period // 4)
+    make = functools.partial(torch.optim.AdamW, lr=12e-3, betas=(0.9, 0.98))
+    sim, away = hsgd.Simulator(work.model, lambda loss, _: loss, make, [level], 3), False
+    while samples < 3 * steps:
+        phase = sim.steps % (_BETWEEN_DEATHS * period) / period
+        if churns and away != (10.5 <= phase < 12.5):
+            (sim.add if away else sim.drop)(2)
+            away = not away
+        sim.optimizer.param_groups[0]["lr"] = 12e-3 * warm_up_then_cosine(samples // 3, steps)
+        sim.step(tasks.by_worker(next(work.batches), 3))
+        samples += 3 - away
+    return work.validation_loss(sim.mean_model())
+
+
+def loss(quick: bool, out: Path) -> list[str]:
+    sizes, rises = (30, 2) if quick else (1260, 20), []
+    for seed in range(2 if quick else 3):
+        runs = [(seed, *sizes, churns) for churns in (False, True)]
+        calm, churned = (kept(out, each, functools.partial(final_loss, *each)) for each in runs)
+        rises.append(100 * (churned / calm - 1))
+    rise = Target(
+        f"final loss with deaths, % higher ({spread(rises)})", statistics.fmean(rises), None, 1
+    )
+    return [target_table([rise])]
+
+
+def faulty_run(seed: int, count: int) -> dict[str, int]:
+    chance, kinds, found = random.Random(seed), site_faults.KINDS, Counter[str]()
+    with tempfile.TemporaryDirectory() as name, fleet_in(Path(name, "logs")) as fleet:
+        trial = site_faults.Trial(fleet, Path(name), f"{name}/store")
+        try:
+            trial.begin()
+            for at in range(count):
+                trial.strike(kinds[(seed * count + at) % len(kinds)], chance)
+                found["faults"] += 1
+        except (TimeoutError, RuntimeError) as error:
+            print(f"run {seed}, after {found['faults']} faults: {error}", file=sys.stderr)
+            found["hangs or errors"] += 1
+        found.update(trial.verdict())
+    return found
+
+
+def faults(quick: bool, out: Path) -> list[str]:
+    runs, count = (1, 3) if quick else (1000 // _FAULTS_IN_A_RUN, _FAULTS_IN_A_RUN)
+
+    def run(seed: int) -> Counter[str]:
+        return Counter(kept(out, ("faults", seed, count), lambda: faulty_run(seed, count)))
+
+    with ThreadPoolExecutor(3) as threads:
+        total = sum(threads.map(run, range(runs)), Counter[str]())
+    names = "faults", "rounds", "hangs or errors", "diverging", "lost"
+    return [table(names, [[total[each] for each in names]])]
+
+
+def traffic(count: int, rounds: int) -> list[Any]:
+    """Threads as sites, on a folder. Each takes five seconds a period."""
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a snapshot may be under way
+    with folder as store, ThreadPoolExecutor(count) as threads:
+        models = [torch.nn.Linear(_SIDE, _SIDE, bias=False) for _ in range(count)]
+        sites = [
+            hsgd.HSGD(
+                torch.optim.SGD(each.parameters()),
+                [hsgd.Level(1, compress="int4")],
+                sites=hsgd.Sites(store, f"s{at}", quorum=count),
+            )
+            for at, each in enumerate(models)
+        ]
+
+        def train(site: Any) -> Counter[str]:
+            before = site.run.site.store.tally.copy()
+            for _ in range(rounds):
+                time.sleep(5)
+                site.step()
+            site.close()
+            return site.run.site.store.tally - before
+
+        total = sum(threads.map(train, sites), Counter[str]())
+    part = _SIDE**2 * 4.25 / 8
+    requests = (f"{total[each] / rounds:.0f}" for each in ("put", "get", "list"))
+    return [count, *requests, *(f"{total[e] / rounds / part:.1f}" for e in ("sent", "received"))]
+
+
+def growth(quick: bool, out: Path) -> list[str]:
+    counts, rounds = ((2, 3), 1) if quick else ((2, 4, 8, 16, 32), 8)
+    rows = [kept(out, (each, rounds), functools.partial(traffic, each, rounds)) for each in counts]
+    return [table(["sites", "puts a round", "gets", "listings", "parts up", "parts down"], rows)]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser, parts = parser_for(__doc__), {e.__name__: e for e in (speed, loss, faults, growth)}
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    flags = parser.parse_args(argv)
+    torch.set_num_threads(1)
+    try:
+        for name in flags.parts:
+            print(*parts[name](flags.quick, flags.out / "churn"), sep="\n", flush=True)
+    except TestBedUnavailable as error:
+        sys.exit(str(error))

@@ -1,0 +1,108 @@
+"""Three sites and a hub on the test bed: speed, the cost of a death, and the time to join."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from experiments.benchmarks.churn import jobs, s3_server
+from experiments.benchmarks.churn.jobs import HUB, NAMES, RESTART, SITES, TORCHFT, Setting
+from experiments.common import testbed
+from experiments.common.fleet import Fleet, fleet_in
+
+MEGABITS, ROUND_TRIP = 100, 0.1
+
+
+@contextlib.contextmanager
+def on_the_test_bed(values: int, step: float, period: int, grace: float) -> Iterator[Setting]:
+    """Each site reaches the hub at its link's speed, both ways."""
+    os.environ.setdefault("RUST_LOG", "error")  # torchft's
+    with contextlib.ExitStack() as stack:
+        bed = testbed.Sites(len(NAMES) + 1, MEGABITS, round_trip=ROUND_TRIP)
+        stack.callback(bed.close)
+        bed.widen(len(NAMES), MEGABITS)
+        with bed.inside(len(NAMES)):
+            server = stack.enter_context(contextlib.closing(s3_server.S3Server(HUB)))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        places = tuple(bed.path(at) for at in range(bed.count))
+        setting = Setting(values, step, period, grace, places, server.options, folder)
+        with fleet_in(folder / "up") as fleet:
+            fleet.start("hub", functools.partial(_await_server, setting))
+            fleet.wait(lambda: fleet.events("up"))
+        yield setting
+
+
+def measure(contender: str, setting: Setting, between: int, deaths: int) -> dict[str, Any]:
+    """Site c is killed every ``between`` rounds, and started again one round later."""
+    setting, round_ = replace(setting, run=contender[:3]), setting.period * setting.step_seconds
+    with fleet_in(setting.folder / f"{setting.run}-logs") as fleet:
+        if contender == TORCHFT:
+            fleet.start("hub", functools.partial(jobs.lighthouse, setting))
+            fleet.wait(lambda: fleet.events("joined"))
+        _start(fleet, contender, setting, NAMES)
+        began = _after(fleet, 3 * setting.period)
+        time.sleep(between / 4 * round_)
+        found: dict[str, Any] = {"calm": _speed(fleet, setting, began), "costs": [], "returns": []}
+        began = time.monotonic()
+        for death in range(deaths):
+            # At another point of the round each time.
+            time.sleep(
+                max(began + (death * between + death / deaths) * round_ - time.monotonic(), 0)
+            )
+            killed, victims = time.monotonic(), NAMES if contender == RESTART else NAMES[-1]
+            for name in victims:
+                fleet.kill(name)
+            time.sleep(round_)
+            again = (
+                replace(setting, run=f"{setting.run}+{death}") if contender == RESTART else setting
+            )
+            _start(fleet, contender, again, victims)
+            time.sleep(max(began + (death + 1) * between * round_ - time.monotonic(), 0))
+            lost = found["calm"] - _speed(fleet, setting, killed)
+            found["costs"].append(lost * (time.monotonic() - killed))
+            found["returns"] += [e["seconds"] for e in fleet.events("joined", NAMES[-1], killed)]
+        found["churn"] = _speed(fleet, setting, began)
+        if contender == SITES:
+            fleet.kill(NAMES[-1])
+            _start(fleet, contender, setting.halved(), [new := f"{NAMES[-1]}2"])
+            found["join"] = fleet.wait(lambda: fleet.events("joined", new))[0]["seconds"]
+            began = _after(fleet, 3 * setting.period)
+            time.sleep(between / 4 * round_)
+            found["beside a slow one"] = _speed(fleet, setting, began)
+    return found
+
+
+def _start(fleet: Fleet, contender: str, setting: Setting, names: Any) -> None:
+    for name in names:
+        fleet.start(name, functools.partial(jobs.job, contender, setting))
+
+
+def _after(fleet: Fleet, steps: int) -> float:
+    since = time.monotonic()
+    fleet.wait(lambda: all(len(fleet.events("step", e, since)) >= steps for e in NAMES[:2]), 300)
+    return time.monotonic()
+
+
+def _speed(fleet: Fleet, setting: Setting, since: float) -> float:
+    """The share of the time that sites a and b have spent on steps that count."""
+
+    def of(site: str) -> float:
+        steps = fleet.events("step", site)
+        before = next(each["done"] for each in reversed(steps) if each["time"] <= since)
+        return (steps[-1]["done"] - before) * setting.step_seconds / (time.monotonic() - since)
+
+    return statistics.fmean(map(of, NAMES[:2]))
+
+
+def _await_server(setting: Setting, _: str, log: jobs.Log) -> None:
+    testbed.move_in(setting.namespaces, len(NAMES))
+    s3_server.wait_until_up(setting.store_options)
+    log("up")

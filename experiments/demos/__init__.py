@@ -1,0 +1,1 @@
+"""Short runs that show a feature at work."""

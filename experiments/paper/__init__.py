@@ -1,0 +1,1 @@
+"""The paper's experiments. The package runs them all, and each also runs alone."""
