@@ -64,11 +64,12 @@ class Collectives:
         self._bytes_sent[successor] += laps * values.nbytes * (len(members) - 1) // len(members)
         return ticket
 
-    def wait(self, ticket: int, timed: bool = True) -> None:
-        """Only a timed wait stops the host. The other orders an accelerator's streams."""
-        timed = timed or self.name == "gloo"
+    def wait(self, ticket: int) -> None:
+        """Stop the host until the collective has ended. Raises ``PeerLost`` if it fails."""
+        # With no timeout, NCCL would only make the stream wait. The next copy to the host would
+        # then stand behind a frozen peer, and a copy has no limit.
         with self._failing():
-            self._open[ticket].wait(*[timedelta(seconds=self._patience)] * timed)
+            self._open[ticket].wait(timedelta(seconds=self._patience))
         del self._open[ticket]
 
     def close(self) -> None:
@@ -133,7 +134,7 @@ class CollectiveHop:
         reference = self._buffer(values, form, self._heard[0])
         ticket = collectives.post(self._members, reference, self._heard[0])
         yield 1
-        collectives.wait(ticket, timed=False)
+        collectives.wait(ticket)
         if self._share:
             deviation = mean.deviation(values.to(reference.device), reference, self._share)
         else:
