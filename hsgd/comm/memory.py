@@ -47,7 +47,9 @@ class MemoryCommunicator:
         waits: bool = False,
     ) -> None:
         """If its rounds wait for something outside, overlapped ones get a thread."""
-        self._device, self._waits = device, waits
+        self._waits = waits
+        # The allocator caches memory by stream, so all overlapped rounds use the same one.
+        self._side_stream = torch.Stream(device) if waits and device.type != "cpu" else None
         self.weights, self.local_workers = tuple(weights), range(hierarchy.workers)
         self.stopwatch = Stopwatch()
         self._chunk = _CPU_CHUNK if device.type == "cpu" else _LARGE_CHUNK
@@ -125,8 +127,7 @@ class MemoryCommunicator:
 
     def start(self, job: Callable[[], T]) -> Callable[[], T]:
         if self._waits:
-            side = None if self._device.type == "cpu" else torch.Stream(self._device)
-            return in_background(job, "hsgd round", side)
+            return in_background(job, "hsgd round", self._side_stream)
         result = job()
         return lambda: result
 

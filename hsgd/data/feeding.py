@@ -77,6 +77,9 @@ def prefetched(
 
     def produce() -> None:
         try:
+            if stream is not None:
+                # A new thread is on the first GPU. Leaving a stream would make a context there.
+                torch.accelerator.set_device_index(stream.device_index)
             for batch in batches:
                 ready.put(batch if stream is None else _copied(batch, stream))
                 if stopped.is_set():

@@ -53,6 +53,9 @@ def probe_network(
     group, device = resolve_group(process_group), torch.device(device)
     if group is None or group.size() == 1:
         raise ValueError("probing needs a process group of two or more ranks")
+    if device.type != "cpu" and device.index is None:
+        # Communicators are built in a new thread, whose current device is always the first.
+        device = torch.device(device.type, torch.accelerator.current_device_index())
     options = TransportOptions(algorithm="tiered", shared_memory=shared_memory)
     with contextlib.closing(Connection(group, timeout, purpose="probing")) as connection:
         with connection.guard("probing", 0, None):
