@@ -12,6 +12,7 @@ from hsgd.divergence.split import Divergence, noise_shares, summarise
 from hsgd.divergence.vectors import blocks
 from hsgd.engine.observers import Measuring, ObservedRun
 from hsgd.replica.base import Shard
+from hsgd.schedule.numbers import as_float64
 
 
 def measure(
@@ -55,7 +56,8 @@ def _distances(meeting: Measuring, vector: Iterable[Tensor], rows: Tensor) -> Te
             gap = mean.clone()
             meeting.average(level, mean)
             gap -= mean
-            rows[:, level] += (gap[:, 0].double() * gap[:, -1]).sum(1).cpu()
+            wide = as_float64(gap[:, 0])
+            rows[:, level] += (wide * gap[:, -1].to(wide.device)).sum(1).cpu()
     return rows
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hsgd._torch import UNSCALES_ITSELF, consolidated, hooks_of
 from hsgd.replica.several import own_state_dict
+from hsgd.schedule.numbers import as_float64
 
 _HOOKS = ("step", "state_dict", "load_state_dict")
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
@@ -117,7 +118,7 @@ class OptimizerWrapper(torch.optim.Optimizer):
         if self.found_inf:
             return None
         if self._grad_scale is not None:
-            inverse = self._grad_scale.double().reciprocal().float()  # rounded as GradScaler does
+            inverse = as_float64(self._grad_scale).reciprocal().float()  # GradScaler rounds so.
             with torch.no_grad():
                 for parameter in (p for group in self.param_groups for p in group["params"]):
                     if parameter.grad is not None:

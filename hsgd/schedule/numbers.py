@@ -20,6 +20,14 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def as_float64(values: torch.Tensor) -> torch.Tensor:
+    """The values in float64: on their own device, or on the host if that device has none."""
+    try:
+        return values.double()
+    except TypeError:  # This is how Apple's MPS refuses.
+        return values.cpu().double()
+
+
 def figure(value: float) -> str:
     """Three digits or more, and no exponent."""
     return f"{value:,.0f}" if value >= 100 else f"{Decimal(f'{value:.3g}'):f}"
