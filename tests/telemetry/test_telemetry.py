@@ -309,6 +309,8 @@ def test_rapl_is_read_across_a_wrap_and_nvml_by_uuid(tmp_path, monkeypatch):
     for counter in energy.POWERCAP.glob("*/energy_uj"):
         counter.write_text("2000000")
     assert (meter.source, meter.read()) == ("RAPL", 3)
+    assert energy.find_meter(torch.device("xpu"), watts=5).source == energy.ESTIMATE
+    assert energy.find_meter(torch.device("mps"), watts=None) is None
 
     assert energy.find_meter(torch.device("cuda"), watts=None) is None or torch.cuda.is_available()
     nvml = types.SimpleNamespace(
