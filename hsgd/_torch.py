@@ -164,8 +164,8 @@ def new_backend(name: str, store: dist.Store, rank: int, size: int, timeout: tim
     kind = getattr(dist, "ProcessGroupGloo" if name == "gloo" else f"ProcessGroup{name.upper()}")
     if name == "gloo":
         return kind(store, rank, size, timeout)
+    # NCCL's non-blocking mode has hung at random. While the options say nothing about it,
+    # torch leaves it off unless TORCH_NCCL_USE_COMM_NONBLOCKING is 1.
     options = kind.Options()
     options._timeout = timeout
-    if hasattr(options, "config"):  # only a communicator that does not block can be aborted
-        options.config.blocking = False
     return kind(store, rank, size, options)

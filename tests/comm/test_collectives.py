@@ -112,7 +112,7 @@ def test_nccl_is_built_so_that_its_errors_can_be_raised_and_within_a_limit(monke
     seen = {}
 
     class StandIn:
-        Options = staticmethod(lambda: SimpleNamespace(config=SimpleNamespace(blocking=True)))
+        Options = staticmethod(lambda: SimpleNamespace(config=SimpleNamespace(blocking="unset")))
 
         def __init__(self, store, rank, size, options):
             watchdog = os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]
@@ -131,5 +131,6 @@ def test_nccl_is_built_so_that_its_errors_can_be_raised_and_within_a_limit(monke
         outcome(lambda: stock.post((4, 5), torch.ones(1))).__cause__
     )
     stock.close()
-    assert seen == {"place": (1, 2), "blocking": False, "watchdog": "0", "aborted": True}
+    # Only while ``blocking`` is unset does torch heed TORCH_NCCL_USE_COMM_NONBLOCKING.
+    assert seen == {"place": (1, 2), "blocking": "unset", "watchdog": "0", "aborted": True}
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
