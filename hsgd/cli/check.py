@@ -26,7 +26,7 @@ from torch import Tensor, nn
 import hsgd
 from hsgd import HSGD, Level, Network, Simulator
 from hsgd.cli import devices
-from hsgd.cli.ranks import from_all
+from hsgd.cli.ranks import from_all, on_this_machine
 from hsgd.schedule.numbers import BLOCK
 
 #: A prime number of blocks, so that a chunk in the wrong place shows.
@@ -68,6 +68,8 @@ def check(flags: Namespace) -> bool:
     started, device = time.monotonic(), devices.take(flags.device)
     timeout = timedelta(seconds=flags.timeout)
     _say(f"{dist.get_world_size()} workers on {device.type}, torch {torch.__version__}")
+    if devices.are_shared(device.type, on_this_machine(dist.get_world_size())):
+        _say("they share GPUs, so all goes through host memory, and collectives are not checked")
     network = hsgd.probe_network(device=device, timeout=timeout)
     for at, (tier, children) in enumerate(zip(network.tiers, network.children, strict=True)):
         _say(

@@ -64,7 +64,10 @@ def _check(flags: Namespace) -> bool:
     workers = ranks.launched() or flags.workers or usual
     if workers < 2 or flags.workers not in (None, workers):
         raise UsageError("check needs two or more workers; under torchrun, they are all the ranks")
-    devices.require(flags.device, ranks.on_this_machine(workers))
+    here = ranks.on_this_machine(workers)
+    # Sharing GPUs changes the back end, on which several hosts could then disagree.
+    if here < workers or not devices.are_shared(flags.device, here):
+        devices.require(flags.device, here)
     return ranks.run(check, flags, workers)
 
 

@@ -26,7 +26,7 @@ def on_this_machine(processes: int) -> int:
 
 
 def run(job: Callable[[Namespace], bool], flags: Namespace, processes: int) -> bool:
-    backend = devices.backend_for(flags.device)
+    backend = devices.backend_for(flags.device, on_this_machine(processes))
     if launched():
         init_process_group(backend, timedelta(seconds=flags.timeout))
         finished = job(flags)

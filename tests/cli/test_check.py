@@ -7,10 +7,11 @@ from argparse import Namespace
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from hsgd import Network
-from hsgd.cli import check
+from hsgd.cli import check, devices, ranks
 from hsgd.cli.main import main
 from hsgd.comm.link import Link
 from hsgd.launch import LocalWorkers
@@ -61,3 +62,39 @@ def test_it_tells_right_from_slightly_wrong():
 def test_a_missing_accelerator_gets_one_line(capsys):
     assert main(["check", "--device=xpu", "--workers=999"]) == 2
     assert "needs 999 GPUs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("gpus", "torchrun", "expected"),
+    [
+        (1, None, (2, "gloo", [0, 0])),
+        (3, None, (3, "cpu:gloo,cuda:nccl", [0, 1, 2])),
+        (2, (4, 4), (4, "gloo", [0, 1, 0, 1])),
+        (1, (2, 1), (2, "cpu:gloo,cuda:nccl", [0])),
+        (1, (4, 2), None),
+    ],
+)
+def test_workers_share_gpus_only_on_a_lone_machine_with_too_few(
+    gpus, torchrun, expected, monkeypatch
+):
+    """``torchrun`` has the number of ranks in all, and on this machine."""
+    chosen = []
+
+    def run(job, flags, workers):
+        here, indices = ranks.on_this_machine(workers), []
+        monkeypatch.setattr(torch.accelerator, "set_device_index", indices.append)
+        for rank in range(here):
+            monkeypatch.setenv("LOCAL_RANK", str(rank))
+            devices.take(flags.device)
+        chosen.append((workers, devices.backend_for(flags.device, here), indices))
+        return True
+
+    monkeypatch.setattr(ranks, "run", run)
+    monkeypatch.setattr(devices, "best_kind", lambda: "cuda")
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: gpus)
+    if torchrun:
+        for name, value in zip(
+            ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), (0, *torchrun), strict=True
+        ):
+            monkeypatch.setenv(name, str(value))
+    assert (main(["check"]), chosen) == ((0, [expected]) if expected else (2, []))
