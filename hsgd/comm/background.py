@@ -1,4 +1,4 @@
-"""Running one job in a thread: beside the training loop, or to put a limit on it."""
+"""Runs a job in a thread, either beside the training loop or to put a time limit on it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Overdue(RuntimeError):
-    """A job outlasted its limit."""
+    """Raised by ``within`` when a job outlasts its limit."""
 
 
 def in_background(
@@ -46,7 +46,11 @@ def in_background(
 
 
 def within(seconds: float, job: Callable[[], T]) -> T:
-    """For calls that know no limit, such as ``TCPStore.add``. An overdue one is left behind."""
+    """Return the result of ``job``, or raise ``Overdue`` after so many ``seconds``.
+
+    This is for calls that have no limit of their own, such as ``TCPStore.add``. An overdue job
+    cannot be stopped, so its thread is left behind.
+    """
     thread, future = started(job, "hsgd call", daemon=True)
     thread.join(seconds)
     if not future.done():
@@ -55,6 +59,7 @@ def within(seconds: float, job: Callable[[], T]) -> T:
 
 
 def started(job: Callable[[], T], name: str, daemon: bool) -> tuple[threading.Thread, Future[T]]:
+    """Start ``job`` in a new thread, and return that with a future for its result or error."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,7 @@
-"""torch's stock broadcast and all-reduce, for the workers of one site."""
+"""Means by torch's stock broadcast and all-reduce, among workers that fast links join.
+
+Those are the workers of one host or inner group. On GPUs, this is the path that uses NCCL.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,12 @@ _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class Collectives:
-    """A private back end for each set of members, built when they first need it."""
+    """Runs one worker's collectives, and turns their failures into ``PeerLost``.
+
+    Each set of members gets a back end of its own, which is built when they first need it. The
+    user's process groups are not used, so a failure here can be raised without ending the process.
+    No wait lasts longer than ``patience`` seconds.
+    """
 
     def __init__(
         self,
@@ -46,7 +54,10 @@ class Collectives:
         self._tickets = itertools.count()
 
     def post(self, members: tuple[int, ...], values: Tensor, root: int | None = None) -> int:
-        """Start a broadcast from ``root``, or else a sum, in place. Returns a ticket."""
+        """Start a collective on ``values``, in place, and return a ticket for ``wait``.
+
+        It is a broadcast from the worker ``root`` if there is one, and otherwise a sum.
+        """
         ticket = next(self._tickets)
         with self._failing():
             if members not in self._backends:
@@ -56,9 +67,9 @@ class Collectives:
             else:
                 options = dist.BroadcastOptions()
                 options.rootRank = members.index(root)
-                raw = values.view(torch.uint8)  # not every back end knows every dtype
+                raw = values.view(torch.uint8)  # Not every back end knows every dtype.
                 self._open[ticket] = self._backends[members].broadcast([raw], options)
-        # Counted as a ring would send it: the back end does not tell.
+        # The back end does not say what it sends, so we count what a ring would.
         successor = members[(members.index(self.worker) + 1) % len(members)]
         laps = 2 if root is None else 1
         self._bytes_sent[successor] += laps * values.nbytes * (len(members) - 1) // len(members)
@@ -73,12 +84,14 @@ class Collectives:
         del self._open[ticket]
 
     def close(self) -> None:
+        """Abort all back ends, without waiting for a peer that has failed."""
+
         def drop(backends: list[Any]) -> None:
             while backends:
                 with contextlib.suppress(RuntimeError):
                     backends.pop().abort()
 
-        # gloo's end waits for its unfinished collectives, and so for the peer that has failed.
+        # Dropping a gloo back end waits for its unfinished collectives, so a thread does it.
         held, unfinished = list(self._backends.values()), bool(self._open)
         self._backends.clear()
         self._open.clear()
@@ -97,21 +110,26 @@ class Collectives:
                 first = self._backends[members].allreduce([torch.zeros(1, device=self.device)])
                 first.wait(timedelta(seconds=self._patience))
 
-        # A communicator is built at its first use, which knows no limit; closing then aborts it.
+        # NCCL builds a communicator at its first use, and that call has no limit of its own.
         with keeping_alive(store), _environment({_WATCHDOG: "0"}):
             within(self._patience, connect)
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
         try:
-            with torch.accelerator.device_index(self.device.index):  # it need not be the current
+            # The model's device need not be the caller's current one.
+            with torch.accelerator.device_index(self.device.index):
                 yield
         except RuntimeError as error:
             raise PeerLost(None, timed_out=False) from error.with_traceback(None)
 
 
 class CollectiveHop:
-    """Among ``members``: up, all get the mean of those in ``weights``; down, that of ``root``."""
+    """One hop of a chunk's path, taken by collectives among ``members``.
+
+    ``weights`` names the members that contribute to the mean. ``root`` is the member that has the
+    result on the way back, or ``None`` if all members work it out themselves.
+    """
 
     def __init__(
         self,
@@ -126,10 +144,14 @@ class CollectiveHop:
         self._share = own and own / sum(weights.values())
 
     def up(self, values: Any, form: Form, mean: Mean) -> ChunkTask[Any]:
-        """A plain sum would change values that are equal on all, so they sum differences."""
+        """Give every member the contributors' weighted mean.
+
+        A plain weighted sum would round values that are equal on all members. So the first
+        contributor broadcasts its values, and the members sum their differences from those.
+        """
         collectives, wide = self._collectives, sum_dtype(form.dtype)
         if len(self._members) == 1 or not self._heard:
-            yield from (1, 1)  # as the other sites do
+            yield from (1, 1)  # Pause for as many ticks as the other groups do.
             return values
         reference = self._buffer(values, form, self._heard[0])
         ticket = collectives.post(self._members, reference, self._heard[0])
@@ -146,6 +168,7 @@ class CollectiveHop:
         return result.to(form.device)
 
     def down(self, values: Any, form: Form) -> ChunkTask[Any]:
+        """Give every member the root's values."""
         if self._root is None:
             return values
         if len(self._members) == 1:
@@ -158,7 +181,7 @@ class CollectiveHop:
         return buffer.to(form.device)
 
     def _buffer(self, values: Any, form: Form, root: int) -> Tensor:
-        """A copy even on the root: a collective that fails may leave anything in its buffer."""
+        """Make room for a broadcast. The root copies too, since a failure may spoil the buffer."""
         buffer = torch.empty(1, form.size, dtype=form.dtype, device=self._collectives.device)
         return buffer.copy_(values) if root == self._collectives.worker else buffer
 

@@ -1,4 +1,4 @@
-"""Point-to-point messages on connections of our own, where every wait has a limit."""
+"""Point-to-point messages between ranks, on connections of our own. Every wait has a limit."""
 
 from __future__ import annotations
 
@@ -28,15 +28,21 @@ _CPU = torch.device("cpu")
 
 @dataclass
 class _Transfer:
-    #: gloo's unfinished work, each with its peer and whether it is a whole part.
+    """The messages that one call of ``post`` has started."""
+
+    #: Each entry has a peer, gloo's unfinished work, and whether that is a part of full size.
     work: list[tuple[int, Any, bool]] = field(default_factory=list)
-    #: For each expected message: its peer, its form, and its buffer or number in shared memory.
+    #: Each expected message has its peer, its form, and its buffer or number in shared memory.
     inbox: list[tuple[int, Form, Tensor | int]] = field(default_factory=list)
+    #: The slot of shared memory that holds the values sent, if any peer reads them there.
     slot: int | None = None
 
 
 class Link:
-    """Over a private gloo back end, or through memory to ``neighbours``.
+    """Sends and receives one rank's messages. A peer that fails or is late raises ``PeerLost``.
+
+    Messages go over a private gloo back end, or through shared memory to the ``neighbours`` on this
+    machine. An accelerator's tensors pass through host memory either way.
 
     gloo sends only once the receiver has asked, which costs half a round trip. So receives for
     small messages are kept in stock, posted a round ahead; a message may be shorter than its room.
@@ -61,7 +67,10 @@ class Link:
         expected: Sequence[tuple[int, Form]] = (),
         through_memory: bool = True,
     ) -> int:
-        """Start messages and return a ticket. Two peers must post theirs in the same order."""
+        """Start sending ``values`` to ``targets``, and receiving the ``expected`` messages.
+
+        Returns a ticket for ``wait``. Two peers must post their messages in the same order.
+        """
         ticket = next(self._tickets)
         self._open[ticket] = _Transfer()
         near = self.neighbours if through_memory else None
@@ -82,7 +91,10 @@ class Link:
         return ticket
 
     def wait(self, ticket: int, borrow: bool = False) -> list[Tensor]:
-        """The expected messages, as (1, size). Borrowed ones last until ``release``."""
+        """Finish a ticket's transfers and return its expected messages, each of shape (1, size).
+
+        With ``borrow``, a message may be a view of shared memory, which lasts until ``release``.
+        """
         self._complete(ticket)
         transfer, messages = self._open.pop(ticket), []
         for peer, form, place in transfer.inbox:
@@ -101,12 +113,15 @@ class Link:
         return messages
 
     def release(self) -> None:
+        """Give back the borrowed messages, so that their senders can use that memory again."""
         if self.neighbours is not None:
             self.neighbours.release()
 
     def end_operation(self) -> None:
-        """Ends an operation. Only now may we ask for more: a peer that has sent its last may have
-        gone, and the error of asking it would take its unread messages along.
+        """Collect the neighbours' receipts, and post receives ahead for the next operation.
+
+        Those cannot be posted sooner. A peer that has sent its last message may have gone, and the
+        error from asking it for more would take its unread messages along.
         """
         if self.neighbours is not None:
             self.neighbours.drain()
@@ -120,6 +135,7 @@ class Link:
         self._used.clear()
 
     def close(self) -> None:
+        """Hang up on all peers, and free the buffers."""
         self._open.clear()
         self._stock.clear()
         self._backend = None
@@ -152,14 +168,15 @@ class Link:
                 whole = part.nbytes == _PART_BYTES
                 work.append((peer, getattr(self._backend, verb)([part], peer, tag), whole))
         except RuntimeError as error:
-            del work  # see _complete
+            del work  # The traceback must not keep the work alive; see _complete.
             raise PeerLost(peer, timed_out=False) from error
 
     def _complete(self, ticket: int) -> None:
-        # No local name for the work: a traceback would keep it, and so the sockets, alive.
+        # The work gets no local name, or a traceback would keep it and its sockets alive.
         deadline = time.monotonic() + self.patience
         for at in range(len(self._open[ticket].work)):
-            limit = timedelta(seconds=max(deadline - time.monotonic(), 0.002))  # 0 means no limit
+            # To gloo, a timeout of 0 means no limit.
+            limit = timedelta(seconds=max(deadline - time.monotonic(), 0.002))
             try:
                 self._open[ticket].work[at][1].wait(limit)
             except RuntimeError as error:

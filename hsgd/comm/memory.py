@@ -29,13 +29,16 @@ from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.numbers import BLOCK, sum_dtype
 
 T = TypeVar("T")
-#: Over all rows: what stays in a CPU's cache, or keeps an accelerator busy.
+#: A chunk has this many values over all rows, to fit a CPU's cache or keep an accelerator busy.
 _CPU_CHUNK, _LARGE_CHUNK = 2**18, 2**25
 _NARROWEST_CHUNK = 8 * BLOCK
 
 
 class MemoryCommunicator:
-    """``Communicator`` for a simulation, or for a lone worker. It keeps and owns everything."""
+    """The ``Communicator`` of a simulation or a lone worker, which sends no messages.
+
+    All workers are in this process, so it is the shard holder and the reduce root of every chunk.
+    """
 
     shares_in_background = True
 
@@ -46,7 +49,7 @@ class MemoryCommunicator:
         device: torch.device,
         waits: bool = False,
     ) -> None:
-        """If its rounds wait for something outside, overlapped ones get a thread."""
+        """Set ``waits`` if rounds wait for other sites. Overlapped ones then run in a thread."""
         self._waits = waits
         # The allocator caches memory by stream, so all overlapped rounds use the same one.
         self._side_stream = torch.Stream(device) if waits and device.type != "cpu" else None
@@ -61,7 +64,7 @@ class MemoryCommunicator:
         self._paths: dict[object, _MemoryPath] = {}
 
     def due(self, step: int) -> tuple[Group, ...]:
-        phase = math.gcd(step, self.hierarchy.everyone.period)  # every period divides the last
+        phase = math.gcd(step, self.hierarchy.everyone.period)  # Every period divides the last.
         if phase not in self._due:
             self._due[phase] = self.hierarchy.due(phase)
         return self._due[phase]
@@ -153,8 +156,11 @@ class MemoryCommunicator:
 
 
 class _MemoryPath:
-    """Rows come in for the members in rising order or, given ``children``, for those. They go
-    back the same way, unless one row stands for all.
+    """The ``Path`` inside one process, where each step indexes or averages a tensor's rows.
+
+    A chunk task passes in a row for each member, in rising order. Given ``children``, the steps
+    between shard holders take a row for each child instead. Results come back in the same rows,
+    unless one row stands for all.
     """
 
     def __init__(
@@ -192,7 +198,10 @@ class _MemoryPath:
 
 
 class _Families:
-    """Sets of rows. Those of one size are averaged together, as (families, rows, values)."""
+    """Takes a weighted mean in each of several sets of rows, which are called families here.
+
+    Families of one size are averaged in a single batch, of shape (families, rows, values).
+    """
 
     def __init__(self, families: Sequence[Sequence[int]], weights: Sequence[float]) -> None:
         self.families = families
@@ -209,11 +218,12 @@ class _Families:
 
     @cached_property
     def family_of_row(self) -> Tensor:
+        """The index that gives each row the result of its family."""
         found = {row: at for at, family in enumerate(self.families) for row in family}
         return torch.tensor([found[row] for row in range(len(found))], device="cpu")
 
     def means(self, values: Tensor, mean: Mean) -> Tensor:
-        """A row for each family; zeros for one with no weight."""
+        """Return a row for each family. A family with no weight gets zeros."""
         result = None
         for places, rows, in_order, shares in self._batches:
             stack = values.unflatten(0, rows.shape) if in_order else values[rows]

@@ -12,30 +12,36 @@ from torch import Tensor
 
 from hsgd.comm.base import Form
 
-#: The allocator reuses smaller ones by itself.
+#: The allocator reuses smaller buffers by itself.
 _SMALLEST_POOLED = 2**15
 
 
 class Scratch:
-    """A buffer comes back when the last view of it is gone."""
+    """Lends out buffers for chunks and messages.
+
+    Large ones on a CPU come from a pool, and go back to it when their last view is gone. The rest
+    are left to torch's allocators.
+    """
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
         self._lent: dict[int, weakref.ref[Any]] = {}
 
     def empty(self, rows: int, form: Form) -> Tensor:
+        """Return an uninitialised tensor with so many rows of this form."""
         size = rows * form.size * form.dtype.itemsize
         if form.device.type != "cpu" or size < _SMALLEST_POOLED:
             return torch.empty(rows, form.size, dtype=form.dtype, device=form.device)
         return torch.frombuffer(self._lease(size), dtype=form.dtype).view(rows, form.size)
 
     def on_host(self, size: int, device: torch.device) -> Tensor:
-        """Bytes on their way to or from ``device``. An accelerator's are pinned."""
+        """Return host memory for bytes on their way to or from ``device``, pinned for a GPU."""
         if device.type == "cpu" and size >= _SMALLEST_POOLED:
             return torch.frombuffer(self._lease(size), dtype=torch.uint8)
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type != "cpu")
 
     def clear(self) -> None:
+        """Give the buffers that are not in use back to the system."""
         for free in self._free.values():
             free.clear()
 
@@ -55,5 +61,5 @@ class Scratch:
 
 
 def size_class(size: int) -> int:
-    """The next power of two."""
+    """Round ``size`` up to a power of two, so that buffers of similar sizes are interchangeable."""
     return 1 << (size - 1).bit_length()
