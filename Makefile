@@ -6,7 +6,7 @@ SMALL_INSTALL := $(BIN)/pip install --no-compile $(shell grep ^torch requirement
 # One thread each: with more processes than cores, OpenMP's threads spin while they wait.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo docs demo-sites reproduce test test-full lint format
+.PHONY: demo docs demo-sites gpu reproduce test test-full lint format
 
 demo: .venv/demo-ready
 	$(BIN)/hsgd train $(ARGS)
@@ -25,6 +25,17 @@ test: lint
 
 test-full: lint
 	$(PYTEST) $(ARGS)
+
+# A GPU's machine may have no network, so this installs nothing and uses $(PYTHON) as it is.
+# Each part runs even if an earlier one has failed.
+gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	@$(PYTHON) -m tests.accelerator.requirements
+	failed=0; \
+	$(PYTHON) -m pytest --noconftest -ra tests/test_cuda.py || failed=1; \
+	$(PYTHON) -m hsgd check --device cuda || failed=1; \
+	$(PYTHON) -m experiments.benchmarks.gpu --device cuda $(ARGS) || failed=1; \
+	exit $$failed
 
 lint: $(READY)
 	$(BIN)/ruff check .

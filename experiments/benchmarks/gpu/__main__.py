@@ -1,0 +1,4 @@
+from experiments.benchmarks.gpu.benchmark import main
+
+if __name__ == "__main__":
+    main()
