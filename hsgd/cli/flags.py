@@ -71,11 +71,7 @@ def _status(section: _Section) -> None:
 
 def _check(section: _Section) -> None:
     add = section("the cluster")
-    add(
-        "--workers",
-        type=_whole(2),
-        help="without torchrun (default: 4; on GPUs, one each and 2 or more)",
-    )
+    add("--workers", type=_whole(2), help="without torchrun (default: 4, or one a GPU, at least 2)")
     add("--device", help="cpu, or an accelerator such as cuda (default: the one that is found)")
     add("--out", type=_path, help="where to try the checkpoint (default: the temporary folder)")
     add("--timeout", type=_positive, default=120, help="seconds to wait for another worker")

@@ -117,8 +117,7 @@ class Collectives:
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
         try:
-            # The model's device need not be the caller's current one.
-            with torch.accelerator.device_index(self.device.index):
+            with torch.accelerator.device_index(self.device.index):  # Another may be current.
                 yield
         except RuntimeError as error:
             raise PeerLost(None, timed_out=False) from error.with_traceback(None)

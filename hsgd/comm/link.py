@@ -175,8 +175,7 @@ class Link:
         # The work gets no local name, or a traceback would keep it and its sockets alive.
         deadline = time.monotonic() + self.patience
         for at in range(len(self._open[ticket].work)):
-            # To gloo, a timeout of 0 means no limit.
-            limit = timedelta(seconds=max(deadline - time.monotonic(), 0.002))
+            limit = timedelta(seconds=max(deadline - time.monotonic(), 0.002))  # 0 means no limit.
             try:
                 self._open[ticket].work[at][1].wait(limit)
             except RuntimeError as error:

@@ -54,8 +54,6 @@ def _lifted(unit: Tensor) -> Tensor:
 
 def _may_round_products(device: torch.device) -> bool:
     """Whether the user lets float32 matrices be multiplied in TF32 or bfloat16 there."""
-    backends: Any = torch.backends
-    settings = {backends.mkldnn.matmul.fp32_precision}  # CPUs and Intel's GPUs follow this one.
-    if device.type != "cpu":
-        settings.add(backends.cuda.matmul.fp32_precision)
-    return not settings <= {"none", "ieee"}
+    cpu, cuda = torch.backends.mkldnn, torch.backends.cuda
+    heeded: list[Any] = [cpu] if device.type == "cpu" else [cpu, cuda]  # Intel's GPUs use mkldnn.
+    return any(backend.matmul.fp32_precision not in ("none", "ieee") for backend in heeded)

@@ -36,10 +36,8 @@ def find_meter(
 
     An estimate leaves out the seconds that ``paused`` gives.
     """
-    measured = None
-    if device.type == "cuda":
-        measured = _nvml(device)
-    elif device.type == "cpu":  # What the processors draw says nothing about an accelerator.
+    measured = _nvml(device) if device.type == "cuda" else None
+    if device.type == "cpu":  # What the processors draw says nothing about an accelerator.
         measured = _rapl(neighbours)
     if measured is None and watts is not None:
         return Meter(ESTIMATE, lambda: watts * (time.perf_counter() - paused()))
