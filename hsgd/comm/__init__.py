@@ -1,1 +1,1 @@
-"""One interface over which rounds communicate, and its back ends."""
+"""How rounds move values between workers: one interface (``base.py``) and its back ends."""

@@ -1,9 +1,12 @@
-"""The one interface over which a round is written.
+"""The interface between a round and the back end that moves its values.
 
-A model travels in chunks. For each chunk, one member of every child *keeps* it on that child's
-behalf, and one member of the group *owns* it on the group's behalf. A chunk's *journey* is a
-generator that takes it along its path: to the keepers, to the owner, and back. A journey pauses
-while its messages are under way, so that the chunks behind it are read and coded meanwhile.
+A model travels in chunks. The children of a group are the groups one level further in, or single
+workers at the innermost level. For each chunk, one member of every child is its *shard holder*,
+which sends and receives it for that child. One holder is also the *reduce root*, which combines all
+children's values.
+
+A *chunk task* is a generator that takes one chunk to the holders, to the root, and back. It pauses
+while its messages travel, so that the chunks behind it are read and encoded meanwhile.
 """
 
 from __future__ import annotations
@@ -25,12 +28,12 @@ from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.numbers import BLOCK
 
 T = TypeVar("T")
-#: It yields the ticks to pause for, which must be the same on all members.
+#: A task yields the number of ticks to pause for, which must be the same on all members.
 ChunkTask = Generator[int, None, T]
 
 
 class Form(NamedTuple):
-    """One row of a message, and where it is wanted."""
+    """The length and dtype of one row of a message, and the device on which it is wanted."""
 
     size: int
     dtype: torch.dtype
@@ -38,114 +41,157 @@ class Form(NamedTuple):
 
 
 class ChunkAssignment(NamedTuple):
-    """The values ``start:stop`` of a flat model, and who looks after them."""
+    """One chunk, the values ``start:stop`` of a flat model, and the workers that handle it.
+
+    Attributes:
+        holds: whether this process is one of the chunk's holders.
+        is_root: whether this process computes the chunk's result.
+        holders: the worker that holds the chunk in each child.
+        root: the worker that combines the holders' values. It is ``None`` if the holders exchange
+            their values, and each computes the result itself.
+    """
 
     start: int
     stop: int
-    #: Whether this process does.
     holds: bool
     is_root: bool
     holders: tuple[int, ...]
-    #: ``None`` if the keepers swap their values, and each works out the result itself.
     root: int | None
 
 
 class Constraints(NamedTuple):
-    """What a level's rules ask of the chunks and their holders."""
+    """What a level's rules require of the way in which their state is sharded.
 
-    #: Unless so, first members hold all state.
+    Attributes:
+        pooled: whether the state may be spread over the members. If not, each child's first member
+            holds all of its chunks, and the group's first member is their root.
+        cuts: the offsets at which a chunk may begin, in rising order; by default, any block's.
+        unsplittable: ranges that one member must hold whole, as pairs of start and cost. Each
+            reaches to the start of the next.
+    """
+
     pooled: bool = True
-    #: The places at which it may be cut, in rising order; by default, at any block.
     cuts: Sequence[int] | None = None
-    #: Stretches that one member must hold whole, each up to the next: their starts and costs.
     unsplittable: Sequence[tuple[int, int]] = ()
 
     def cut(self, size: int, count: int) -> list[tuple[int, int]]:
-        """Into about ``count`` chunks."""
+        """Cut ``size`` values into about ``count`` chunks, and return their starts and stops."""
         starts = [start for start, _ in even_cuts(size, count, BLOCK)]
         if self.cuts is not None:
-            starts = [self.cuts[bisect.bisect_right(self.cuts, each) - 1] for each in starts]
+            starts = [self.cuts[bisect.bisect_right(self.cuts, start) - 1] for start in starts]
         return list(
             itertools.pairwise(sorted({*starts, *(at for at, _ in self.unsplittable), size}))
         )
 
 
 class ShardPlan(NamedTuple):
-    """A flat model, cut into chunks and dealt to the members of a group."""
+    """How a flat model is cut into chunks, and which members of a group handle each.
 
-    #: "children": the members of each child hold the same values, and only keepers send theirs.
+    Attributes:
+        way: how values reach the root. With "tiered" they are averaged inside each child first, and
+            with "flat" every worker is a holder and sends its own. With "children" the members of
+            each child have the same values already, and only the holders send theirs.
+        chunk_count: in a plan from ``plan_state``, the ``count`` that gives the same plan again.
+        held_ranges: for each unsplittable range, whether this process holds it.
+    """
+
     way: Literal["children", "tiered", "flat"]
     assignments: Sequence[ChunkAssignment]
-    #: Of a deal for state: what gives the same deal again.
     chunk_count: int = 0
-    #: For each of the grain's bundles, whether this process holds it.
     held_ranges: Sequence[bool] = ()
 
 
 class Mean(Protocol):
-    """The arithmetic of a mean. A back end knows only where the operands are."""
+    """The arithmetic of a weighted mean, for back ends, which only move the operands."""
 
     def blend(self, left: Tensor, right: Tensor, share: float, out: Tensor, alike: bool) -> Tensor:
-        """The mean of two, of which ``right`` has ``share``. If ``alike``, on any machine."""
+        """Write the mean of two tensors to ``out``, giving ``right`` the weight ``share``.
+
+        With ``alike``, the result must have the same bits on any machine.
+        """
 
     def deviation(self, values: Tensor, reference: Tensor, share: float | Tensor) -> Tensor:
-        """One contributor's term."""
+        """Return one contributor's term: its difference from ``reference``, times its share."""
 
     def total(self, reference: Tensor, deviations: Tensor) -> Tensor:
-        """The mean, from the sum of all terms."""
+        """Return the mean, given the sum of all contributors' terms."""
 
 
 class Path(Protocol):
-    """One chunk's way. All members take each step; one that has no part in it passes ``None`` and
-    ignores what it gets. Values are (rows, size), with a row for each local sender.
+    """The communication steps for one chunk, which say where values go and not how.
+
+    Every member must take every step. One that has no part in a step passes ``None`` and ignores
+    what it gets. Values have the shape (rows, size), with a row for each local sender.
     """
 
     def inner_reduce(self, values: Tensor, form: Form, mean: Mean) -> ChunkTask[Any]:
-        """From the members of each child, their mean to its keeper."""
+        """Average over the members of each child, and deliver the result to that child's holder."""
 
     def mean(self, values: Any, form: Form, mean: Mean) -> ChunkTask[Any]:
-        """From the keepers, their mean to the owner."""
+        """Average the holders' values, and deliver the result to the root."""
 
     def gather(self, wire: Any, form: Form) -> ChunkTask[list[Tensor]]:
-        """From the contributing keepers, their bytes to the owner. Use them before pausing."""
+        """Deliver the contributing holders' encoded bytes to the root.
+
+        They may be views of shared memory, so the task must use them before it next pauses.
+        """
 
     def first(self, values: Any) -> Any:
-        """In place of a mean: the values of the group's first worker, if that is the owner."""
+        """Select the values of the group's first worker, in place of a mean.
+
+        Nothing is sent, so the plan must have made that worker the root.
+        """
 
     def broadcast(self, values: Any, form: Form) -> ChunkTask[Any]:
-        """From the owner to the keepers."""
+        """Send the root's result to all holders."""
 
     def inner_broadcast(self, values: Any, form: Form) -> ChunkTask[Tensor]:
-        """From each keeper to the members of its child."""
+        """Send each holder's values to the other members of its child."""
 
 
 class Communicator(Protocol):
-    """Moves chunks between workers. A rank has one local worker, a simulation has them all.
+    """Moves chunks between workers, for the engine.
 
-    ``groups`` are disjoint and each holds a local worker, so a rank passes exactly one.
+    A round calls ``handshake``, gets a shard plan and its ``paths``, and runs a task for each chunk
+    with ``stream``. A rank has one local worker, and a simulation has them all. The ``groups``
+    given to a method are disjoint and each has a local worker, so a rank passes exactly one.
+
+    Attributes:
+        shares_in_background: whether an overlapped round also does its inner broadcast in the
+            background. If not, the holders broadcast the results when the round lands.
     """
 
     hierarchy: Hierarchy
     weights: tuple[float, ...]
     local_workers: range
     stopwatch: Stopwatch
-    #: If not, the keepers of an overlapped round share its results when it lands.
     shares_in_background: bool
 
     def follow(self, hierarchy: Hierarchy) -> None:
-        """Use these levels from now on. Local."""
+        """Use these levels from now on. This sends nothing."""
 
     def due(self, step: int) -> tuple[Group, ...]:
-        """The outermost groups with a local worker that hold a round after ``step``."""
+        """Return the outermost groups with a local worker that hold a round after ``step``."""
 
     def handshake(self, groups: Sequence[Group], header: Header) -> Participants:
-        """Exchange headers. Raises ``SyncError`` unless the members came for the same thing."""
+        """Wait for all members and exchange headers with them, before anything else is sent.
+
+        Raises ``SyncError`` unless they all came for the same operation, at the same step, with the
+        same layout of tensors.
+        """
 
     def gather(self, group: Group, value: Any) -> list[Any]:
-        """A small JSON value from each process that has a member. Follows ``handshake``."""
+        """All-gather a small JSON value from each process that has a member of the group.
+
+        Call it only after ``handshake``.
+        """
 
     def plan(self, group: Group, size: int, itemsize: int, to_first: bool = False) -> ShardPlan:
-        """For values with no state: whatever suits the links just now. Follows ``handshake``."""
+        """Shard values that have no state, in whatever way suits the links just now.
+
+        Call it only after ``handshake``. With ``to_first``, the group's first worker is the root of
+        every chunk.
+        """
 
     def plan_state(
         self,
@@ -155,8 +201,9 @@ class Communicator(Protocol):
         constraints: Constraints,
         count: int | None,
     ) -> ShardPlan:
-        """For values whose state stays with its holders, so in ``count`` chunks if it was so
-        before. Local.
+        """Shard values whose state, such as an anchor, stays with the holders. This sends nothing.
+
+        To get the plan under which some state was saved, pass that plan's ``chunk_count``.
         """
 
     def paths(
@@ -166,43 +213,56 @@ class Communicator(Protocol):
         bytes_each: float,
         left_out: Collection[int] = (),
     ) -> Sequence[Path]:
-        """One for each seat. The workers ``left_out`` contribute nothing, and get the result."""
+        """Return a path for each chunk of the plan, for values that take ``bytes_each`` to send.
+
+        The workers in ``left_out`` contribute nothing to means, but still get the result.
+        """
 
     def stream(self, tasks: Iterable[ChunkTask[None]]) -> None:
-        """Take all to their ends. Follows ``handshake``."""
+        """Run the chunk tasks to their ends, interleaved. Call it only after ``handshake``."""
 
     def empty(self, rows: int, form: Form) -> Tensor:
-        """Working space for one chunk."""
+        """Return uninitialised working space for one chunk, of shape (rows, size)."""
 
     def open_background(self, count: int) -> None:
-        """Get ready for as many levels whose rounds overlap with training. Collective."""
+        """Open communicators for ``count`` levels whose rounds overlap with training.
+
+        All workers must call this together.
+        """
 
     def background(self, index: int) -> Communicator:
-        """The one for the ``index``-th such level."""
+        """Return the communicator of the ``index``-th level whose rounds overlap with training."""
 
     def start(self, job: Callable[[], T]) -> Callable[[], T]:
-        """On a background one: begin ``job``, and return the function that waits for it."""
+        """Begin ``job`` on a background communicator, and return a function that waits for it."""
 
     def fail(self, error: SyncError) -> NoReturn:
-        """Raise an error that all who met last have seen, and let the other workers know."""
+        """Raise an error that all members of the last handshake have seen.
+
+        Workers outside that group are told too, so that they do not wait for it in a later round.
+        """
 
     def route(self, level: int) -> str | None:
-        """The path of a level's rounds in words, once that is decided."""
+        """Describe in words how a level's rounds travel. It is ``None`` until that is decided."""
 
-    def traffic(self, rounds: Sequence[int]) -> tuple[LevelTraffic, ...]: ...
+    def traffic(self, rounds: Sequence[int]) -> tuple[LevelTraffic, ...]:
+        """Return what this worker has sent at each level, given each level's count of rounds."""
 
     def close(self) -> None:
         """Release connections and buffers."""
 
 
 def interleave(tasks: Iterable[ChunkTask[None]], after_turn: Callable[[], object]) -> None:
-    """One journey sets out at each tick. All members walk the same ticks in the same order, so
-    both ends of a message have posted it before either waits for it: no deadlock.
+    """Run chunk tasks side by side, starting one at each tick and resuming those that are due.
+
+    All members go through the same ticks in the same order. So both ends of a message have posted
+    it before either waits for it, which rules out deadlock. ``after_turn`` is called each time that
+    a task pauses or ends.
     """
     paused: defaultdict[int, list[ChunkTask[None]]] = defaultdict(list)
 
-    def advance(tick: int, *setting_out: ChunkTask[None]) -> None:
-        for task in (*paused.pop(tick, ()), *setting_out):
+    def advance(tick: int, *starting: ChunkTask[None]) -> None:
+        for task in (*paused.pop(tick, ()), *starting):
             if pause := next(task, 0):
                 paused[tick + pause].append(task)
             after_turn()
@@ -214,13 +274,14 @@ def interleave(tasks: Iterable[ChunkTask[None]], after_turn: Callable[[], object
 
 
 def at_once(value: T) -> ChunkTask[T]:
-    """A step that needs no message."""
+    """Return ``value`` as a step of a chunk task that sends nothing and never pauses."""
     yield from ()
     return value
 
 
 def even_cuts(size: int, count: int, unit: int) -> list[tuple[int, int]]:
-    """At most ``count`` stretches of about equal length, which begin at multiples of ``unit``.
+    """Cut ``size`` values into at most ``count`` ranges of about equal length, each of which begins
+    at a multiple of ``unit``.
 
     >>> even_cuts(10, 2, 4)
     [(0, 4), (4, 10)]

@@ -1,4 +1,4 @@
-"""One worker's connection to the others: joining, gathering small values, and failing."""
+"""One worker's connection to the others: how it joins, gathers small values, and fails."""
 
 from __future__ import annotations
 
@@ -32,8 +32,9 @@ _BLOCK_VALUES = 2**22
 
 
 class Connection:
-    """Joins the ranks of ``group``. Collective over that group, but sends nothing on it.
+    """Private sockets between the ranks of ``group``, on which every wait has a time limit.
 
+    All ranks of the group must construct it together, but nothing is sent on the group itself.
     Groups from ``new_group`` would need every rank of the world to take part, and the user's own
     group may have collectives in flight. A back end built on the group's store has neither problem.
     """
@@ -50,7 +51,7 @@ class Connection:
         self.worker, self.workers = group.rank(), group.size()
         self.timeout = timeout.total_seconds()
         self.collectives: Collectives | None = None
-        #: Drawn by worker 0, to tell this job's logs from another's.
+        #: Worker 0 draws this id, to tell this job's logs from another's.
         self.job: str | None = None
         self._closed_because: str | None = None
         # Part of the timeout is kept back for finding out who failed.
@@ -65,22 +66,29 @@ class Connection:
 
     @property
     def closed(self) -> bool:
+        """Whether it was closed, on purpose or after a failure."""
         return self._closed_because is not None
 
     def another(self, purpose: str = CONSTRUCTION) -> Connection:
-        """A second one, which closes with this one. Collective."""
+        """Open a second connection, as for another thread, which closes with this one.
+
+        All workers must call this together.
+        """
         timeout = timedelta(seconds=self.timeout)
         self._others.append(Connection(self._group, timeout, self._board, purpose))
         return self._others[-1]
 
     def choose_paths(self, device: torch.device, options: TransportOptions) -> None:
-        """Shared memory with the workers that it reaches, and collectives. Collective."""
+        """Set up collectives, and shared memory with the workers on this machine, as ``options``
+        allow. All workers must call this together.
+        """
         backend = backends_of(self._group).get(device.type)
-        made_for_it = device.type != "cpu" and backend not in (None, "gloo")
-        if made_for_it if options.collectives is None else options.collectives:
-            store, sent = dist.PrefixStore("collectives", self.store), self.link.bytes_sent
-            setting = store, self.worker, device, self._patience, sent
-            self.collectives = Collectives(backend or "gloo", *setting)
+        has_device_backend = device.type != "cpu" and backend not in (None, "gloo")
+        if has_device_backend if options.collectives is None else options.collectives:
+            store = dist.PrefixStore("collectives", self.store)
+            self.collectives = Collectives(
+                backend or "gloo", store, self.worker, device, self._patience, self.link.bytes_sent
+            )
         if options.shared_memory:
             with self.guard(self._purpose, 0, None):
                 try:
@@ -90,31 +98,35 @@ class Connection:
             self.link.neighbours = None if found is None else SharedMemory(found)
 
     def gather_rows(self, members: Sequence[int], row: Tensor) -> list[Tensor]:
-        """Every member's ``row``. Each pair talks directly: one hop, and silence has a name."""
-        peers, form = (
-            [w for w in members if w != self.worker],
-            Form(len(row), row.dtype, row.device),
-        )
+        """All-gather a flat tensor among ``members``.
+
+        Each pair talks directly, so it takes one hop, and a member that stays silent can be named.
+        """
+        peers = [member for member in members if member != self.worker]
+        form = Form(len(row), row.dtype, row.device)
         ticket = self.link.post(row, peers, [(peer, form) for peer in peers], through_memory=False)
-        heard = (each[0] for each in self.link.wait(ticket))
+        heard = (message[0] for message in self.link.wait(ticket))
         return [row if member == self.worker else next(heard) for member in members]
 
     def gather(self, value: Any, members: Sequence[int] | None = None) -> list[Any]:
-        """Every member's JSON ``value``; by default, every worker's."""
+        """All-gather a JSON value among ``members``, or by default among all workers."""
 
         def texts(own: bytes, length: int) -> list[bytes]:
             row = torch.frombuffer(bytearray(own.ljust(length)), dtype=torch.uint8)
             rows = self.gather_rows(members or range(self.workers), row)
-            return [each.numpy().tobytes() for each in rows]
+            return [received.numpy().tobytes() for received in rows]
 
         encoded = json.dumps(value).encode()
         heard = texts(b"%8d%s" % (len(encoded), encoded[:_SHORT_JSON]), 8 + _SHORT_JSON)
-        longest = max(int(each[:8]) for each in heard)
-        whole = texts(encoded, longest) if longest > _SHORT_JSON else [each[8:] for each in heard]
-        return [json.loads(each) for each in whole]
+        longest = max(int(text[:8]) for text in heard)
+        whole = texts(encoded, longest) if longest > _SHORT_JSON else [text[8:] for text in heard]
+        return [json.loads(text) for text in whole]
 
     def pass_down(self, values: Tensor) -> None:
-        """Fill a flat CPU tensor with worker 0's, a block at a time, along a chain."""
+        """Broadcast worker 0's flat CPU tensor in place.
+
+        Each worker forwards it to the next, a block at a time, so no link carries it twice.
+        """
         before, after = self.worker - 1, [self.worker + 1] * (self.worker + 1 < self.workers)
         for block in values.split(_BLOCK_VALUES) if len(values) else ():
             if before >= 0:
@@ -124,7 +136,10 @@ class Connection:
             list(self.link.wait(self.link.post(block, after, [], through_memory=False)))
 
     def round_trip(self, members: Sequence[int]) -> float:
-        """Seconds between the farthest of ``members``. Collective over them."""
+        """Measure the seconds of a round trip between the farthest of ``members``.
+
+        They must all call this together, and all get the same answer.
+        """
         times, row = [], torch.zeros(1, dtype=torch.uint8, device="cpu")
         for _ in range(3):  # with no receives in stock, each takes a whole round trip
             started = time.perf_counter()
@@ -134,7 +149,11 @@ class Connection:
 
     @contextlib.contextmanager
     def guard(self, what: str, step: int, level: int | None) -> Iterator[None]:
-        """Turn a lost peer into ``SyncError``, and hang up on any failure so that no peer waits."""
+        """Wrap communication, so that a lost peer raises a ``SyncError`` that names the cause.
+
+        Any other failure inside also closes the connection, so that no peer waits for this worker.
+        ``what`` names the operation in the error's message.
+        """
         if self._closed_because is not None:
             raise SyncError(
                 f"{what} failed: this optimizer's connections are closed ({self._closed_because})",
@@ -163,11 +182,12 @@ class Connection:
             raise
 
     def hang_up(self, note: Note) -> Note:
-        """Close, tell the others why, and return the first cause that can be found."""
+        """Close the connection, tell the others why, and return the first cause to be found."""
         self.close(note.reason)
         return self._board.report(note)
 
     def close(self, reason: str = "close() was called") -> None:
+        """Close this connection and those from ``another``. Later uses fail with ``reason``."""
         self._closed_because = self._closed_because or reason
         self.link.close()
         if self.collectives is not None:
@@ -201,6 +221,7 @@ class Connection:
         return store
 
     def _connect(self) -> Any:
+        """Build the private gloo back end."""
         store, limit = dist.PrefixStore("gloo", self.store), timedelta(seconds=self._patience)
         try:
             # Left to itself, gloo waits five times its timeout for a peer that stops meanwhile.
@@ -217,6 +238,10 @@ class Connection:
 
 
 def resolve_group(process_group: object) -> dist.ProcessGroup | None:
+    """Check the user's ``process_group``, for which ``None`` means all ranks.
+
+    Returns ``None`` if none is given and torch.distributed is not initialised.
+    """
     if process_group is None:
         return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
     if isinstance(process_group, dist.ProcessGroup):

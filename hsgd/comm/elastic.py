@@ -15,10 +15,10 @@ from hsgd.errors import SyncError
 def init_process_group(
     backend: str | None = None, timeout: timedelta = timedelta(minutes=10)
 ) -> None:
-    """As ``torch.distributed.init_process_group``, with the rendezvous that torchrun sets up.
+    """Call ``torch.distributed.init_process_group`` in a way that survives torchrun's restarts.
 
-    torchrun keeps its store across restarts, and gloo would find the dead workers' addresses in
-    it. So each attempt agrees on a part of the store that no other has used.
+    torchrun keeps its store across restarts, and gloo would find the dead workers' addresses in it.
+    So each attempt agrees on a part of the store that no other has used.
     """
     store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
@@ -32,7 +32,11 @@ def init_process_group(
 
 
 def _fresh_name(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> str:
-    """Any key may be stale, so each rank asks under a random name, and rank 0 answers to that."""
+    """Agree on an unused prefix in the store.
+
+    Any fixed key may be left from an earlier attempt. So each rank asks under a random name, and
+    rank 0 writes its answer to that name.
+    """
     own = f"hsgd/attempt/{secrets.token_hex(8)}"
     if rank:
         store.set(f"hsgd/asking/{rank}", own)
@@ -40,12 +44,12 @@ def _fresh_name(store: dist.Store, rank: int, ranks: int, timeout: timedelta) ->
         store.set(f"{name}/heard/{rank}", "")
         return name
     waiting, deadline = list(range(1, ranks)), time.monotonic() + timeout.total_seconds()
-    while waiting := [each for each in waiting if not store.check([f"{own}/heard/{each}"])]:
+    while waiting := [peer for peer in waiting if not store.check([f"{own}/heard/{peer}"])]:
         if time.monotonic() > deadline:
             raise SyncError(
                 f"ranks {waiting[:8]} did not start within {timeout.total_seconds():g} s"
             )
-        for key in (f"hsgd/asking/{each}" for each in waiting):
+        for key in (f"hsgd/asking/{peer}" for peer in waiting):
             if store.check([key]):
                 store.set(store.get(key).decode(), own)
         time.sleep(0.02)

@@ -17,7 +17,10 @@ from hsgd.comm.background import within
 
 
 class PeerLost(Exception):
-    """A message to or from ``peer`` failed or came too late. A collective cannot name the peer."""
+    """A message to or from ``peer`` failed or came too late.
+
+    ``peer`` is ``None`` after a collective, which cannot tell who was missing.
+    """
 
     def __init__(self, peer: int | None, timed_out: bool) -> None:
         super().__init__(peer, timed_out)
@@ -27,16 +30,25 @@ class PeerLost(Exception):
 
 @dataclass(frozen=True)
 class Note:
+    """One worker's account of why it failed.
+
+    Attributes:
+        worker: the worker at fault, as far as the writer knows.
+        silent: whether ``worker`` merely went silent, and so may have left a better explanation.
+        timed_out: whether the writer gave up waiting for it, rather than saw it hang up.
+    """
+
     reason: str
-    #: The worker at fault, as far as the writer knows.
     worker: int | None
-    #: Whether ``worker`` merely went silent, and so may have left a better explanation.
     silent: bool = False
     timed_out: bool = False
 
 
 class FailureBoard:
-    """The workers' notes. The store may live in the failed worker, so no call exceeds `grace`."""
+    """Keeps the workers' notes in the process group's store.
+
+    The store may live in the worker that failed, so no call takes more than ``grace`` seconds.
+    """
 
     def __init__(self, store: dist.Store, worker: int, grace: float) -> None:
         self._store = store
@@ -52,7 +64,7 @@ class FailureBoard:
         notes = list(trail)
         if notes[-1].silent and notes[-1].worker in [self._worker, *(n.worker for n in notes[:-1])]:
             # A loop: one worker gave up on a late one, which then found it gone.
-            return next((each for each in notes if each.timed_out), notes[0])
+            return next((entry for entry in notes if entry.timed_out), notes[0])
         return notes[-1]
 
     def _follow(self, trail: list[Note], deadline: float) -> None:

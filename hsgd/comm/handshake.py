@@ -1,4 +1,4 @@
-"""What workers tell each other before anything moves or changes."""
+"""What workers tell each other before any values are sent or any state is changed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Operation(enum.IntEnum):
-    """Why workers meet."""
+    """What a handshake is for. All members must have come for the same operation."""
 
     CONSTRUCTION = 0
     ROUND = 1
@@ -36,24 +36,38 @@ class Operation(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Header:
-    """What the local workers announce."""
+    """What the local workers announce in a handshake.
+
+    Attributes:
+        layout: a checksum of the model's shapes and dtypes. The bits above the lowest 32 tell how
+            the level's state is cut into chunks.
+        finished_after: how many steps were taken before the data ran out, or ``None`` while
+            training.
+        nonfinite: the local workers whose values have a NaN or an infinity.
+        anchor_checksum: a checksum of the weights that stand in for the anchor, or 0 if a round
+            made the anchor.
+        synced: a checksum of which parameters are synced and which are frozen.
+    """
 
     operation: Operation
     step: int
-    #: A checksum of the shapes and dtypes of the model; above 32 bits, of how its state is cut.
     layout: int = 0
-    #: How many steps were taken before running out of data; ``None`` while training.
     finished_after: int | None = None
     nonfinite: tuple[int, ...] = ()
-    #: A checksum of the weights that stand in for the anchor; 0 if a round made the anchor.
     anchor_checksum: int = 0
-    #: A checksum of which parameters move and which are frozen.
     synced: int = 0
 
 
 @dataclass(frozen=True)
 class Participants:
-    """What the members announced."""
+    """What a handshake has found out about the members.
+
+    Attributes:
+        finished_after: for each member that is out of data, how many steps it took.
+        nonfinite: the members whose values have a NaN or an infinity.
+        same_anchor: whether all announced the same ``anchor_checksum``.
+        same_parameters: whether all agree on which parameters are synced and which are frozen.
+    """
 
     finished_after: dict[int, int]
     nonfinite: tuple[int, ...]
@@ -62,6 +76,7 @@ class Participants:
 
 
 def describe_handshake(header: Header, level: int) -> str:
+    """Name a handshake for error messages, such as "round at step 8, level 1"."""
     return f"{header.operation} at step {header.step}, level {level}"
 
 
@@ -71,8 +86,10 @@ def on_all(
     failure: Callable[[int, str], Exception],
     describe: Callable[[T], Any] = lambda result: result,
 ) -> tuple[T, list[Any]]:
-    """``job()``, and every process's description of its result. If it fails on one, it fails on
-    all: there with its own error, and elsewhere with ``failure(position, message)``.
+    """Run ``job`` on every process. Return its result, and everyone's description of theirs.
+
+    If it fails on one process, it fails on all, so that none is left waiting in a later collective.
+    That process raises its own error, and the others raise ``failure(position, message)``.
     """
     try:
         result = job()

@@ -1,4 +1,4 @@
-"""Joining the shards of tensors for a moment, each tensor on one rank of its worker."""
+"""Applying a function to whole tensors that are sharded over a worker's ranks, as by FSDP2."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hsgd.comm.base import Form
 from hsgd.comm.connection import Connection
 from hsgd.errors import SyncError
 
-#: For each connection, the dimension in which its ranks split a tensor, if they do.
+#: For each connection, the dimension in which its ranks split a tensor, or None if they do not.
 Splits = Sequence[int | None]
 
 
@@ -23,10 +23,15 @@ def on_wholes(
     step: int,
     depth: int = 0,
 ) -> None:
-    """Do ``change`` in place. Collective. It must not care in which order the shards are joined."""
+    """Gather each tensor on one rank, ``change`` it there, and scatter it back to ``shards``.
+
+    The flat spectrum uses this, since it needs whole matrices. All ranks of the worker must call it
+    together, and they take turns to be a tensor's root. ``change`` must not care in which order the
+    shards are joined. The function recurses over ``connections``, and ``depth`` is the one at hand.
+    """
     if depth == len(connections):
-        for each in shards.values():
-            change(each)
+        for whole in shards.values():
+            change(whole)
         return
     connection, link = connections[depth], connections[depth].link
     me, ranks = connection.worker, range(connection.workers)
@@ -34,7 +39,7 @@ def on_wholes(
     roots = {key: turn % len(ranks) for turn, key in enumerate(dims)}
     with connection.guard(f"joining shards at step {step}", step, None):
         heard = connection.gather([step, [*dims], [list(shards[key].shape) for key in dims]])
-        if any(each[:2] != heard[0][:2] for each in heard):
+        if any(report[:2] != heard[0][:2] for report in heard):
             raise SyncError(f"the shards of a worker are at different rounds, at step {step}")
 
         def pass_on(values: Tensor, source: int, target: int, shape: Sequence[int]) -> Tensor:
@@ -48,8 +53,8 @@ def on_wholes(
                 return got[0].view(shape) if got else values.new_empty(shape)
             return values
 
-        shapes = {key: [each[2][at] for each in heard] for at, key in enumerate(dims)}
-        joined = {key: each for key, each in shards.items() if key not in dims}
+        shapes = {key: [report[2][at] for report in heard] for at, key in enumerate(dims)}
+        joined = {key: shard for key, shard in shards.items() if key not in dims}
         for key, root in roots.items():
             parts = [pass_on(shards[key], rank, root, shapes[key][rank]) for rank in ranks]
             if root == me:

@@ -15,20 +15,20 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 IDLE_SECONDS = 60
-#: So many probes go unanswered before the kernel gives up: ``timeout`` should come first.
+#: The kernel gives up after this many unanswered probes. hsgd's own timeout should come first.
 _PROBES = 120
 
 
 @contextlib.contextmanager
 def keeping_alive(store: dist.Store) -> Iterator[None]:
-    """The connections that are opened inside ``with``, and those to ``store``."""
+    """Turn on TCP keepalive for connections opened inside ``with``, and those to ``store``."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     port = store.port if isinstance(store, dist.TCPStore) else None
     earlier = set(_sockets().values())
     yield
     for descriptor, inode in _sockets().items():
-        # Not TCP, not connected, or closed by now.
+        # The socket may not be TCP, may not be connected, or may be closed by now.
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
             is_tcp = connection.family in (socket.AF_INET, socket.AF_INET6)
             if is_tcp and (inode not in earlier or connection.getpeername()[1] == port):
@@ -44,6 +44,7 @@ def _probe_when_idle(connection: socket.socket) -> None:
 
 
 def _sockets() -> dict[int, int]:
+    """Return the inode of each of this process's sockets, by descriptor."""
     found = {}
     for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
         with contextlib.suppress(OSError):
@@ -53,7 +54,8 @@ def _sockets() -> dict[int, int]:
 
 
 def _borrowed(descriptor: int) -> socket.socket:
+    """Return a duplicate of a socket that can be closed without disturbing the original."""
     blocking = os.get_blocking(descriptor)
     connection = socket.socket(fileno=os.dup(descriptor))
-    os.set_blocking(connection.fileno(), blocking)  # a default timeout would change its owner's too
+    os.set_blocking(connection.fileno(), blocking)  # a default timeout would change the original
     return connection

@@ -1,7 +1,8 @@
-"""Finding the workers that can share memory with this one.
+"""Finding a worker's neighbours, the workers that can share memory with it.
 
-They are those whose abstract Unix socket answers: on this machine and in this network namespace.
-Neither those sockets nor the memory has a path, so a crash leaves nothing behind.
+They are those whose abstract Unix socket answers, which means that they are on this machine and in
+this network namespace. Neither those sockets nor the memory has a path, so a crash leaves nothing
+behind.
 """
 
 from __future__ import annotations
@@ -25,11 +26,19 @@ SLOTS = 256
 
 @dataclass
 class Neighbourhood:
+    """The memory that this worker shares with its neighbours, and its sockets to them.
+
+    Attributes:
+        outbox: the memory to which this worker writes its messages.
+        outboxes: each neighbour's outbox, mapped into this process.
+    """
+
     outbox: Tensor
     outboxes: dict[int, Tensor] = field(default_factory=dict)
     sockets: dict[int, socket.socket] = field(default_factory=dict)
 
     def close(self) -> None:
+        """Unmap the memory and shut the sockets down, so that waiting neighbours see it at once."""
         for connection in self.sockets.values():
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)  # forked data loaders hold copies of it
@@ -45,9 +54,13 @@ class Neighbourhood:
 def find_neighbours(
     worker: int, gather: Callable[[Any], list[Any]], patience: float
 ) -> Neighbourhood | None:
-    """Collective, through ``gather``, which returns every worker's value."""
+    """Exchange outboxes with the workers on this machine, or return ``None`` if there are none.
+
+    All workers must call this together. ``gather`` all-gathers a JSON value among them, and
+    ``patience`` limits each wait on a socket, in seconds.
+    """
     with contextlib.ExitStack() as during_search:
-        offer = None
+        contact = None
         with contextlib.suppress(OSError, AttributeError):  # not Linux, or not allowed
             memory = os.memfd_create("hsgd")
             during_search.callback(os.close, memory)
@@ -58,15 +71,17 @@ def find_neighbours(
             listener.bind(address)
             listener.listen(1024)
             # Any local user can see the address. Only workers know the password.
-            offer = {"address": address, "password": secrets.token_hex(16)}
-        offers = gather(offer)
-        if offer is not None:
-            _call_earlier_workers(found, offers[:worker], worker, memory, patience)
-        called = gather(list(found.sockets) if offer else [])
-        if offer is None:
+            contact = {"address": address, "password": secrets.token_hex(16)}
+        contacts = gather(contact)
+        if contact is not None:
+            _call_earlier_workers(found, contacts[:worker], worker, memory, patience)
+        called = gather(list(found.sockets) if contact else [])
+        if contact is None:
             return None
         callers = {
-            f"{offer['password']} {peer}": peer for peer, c in enumerate(called) if worker in c
+            f"{contact['password']} {peer}": peer
+            for peer, callees in enumerate(called)
+            if worker in callees
         }
         _answer(found, listener, callers, memory, patience)
         for peer in called[worker]:
@@ -75,15 +90,20 @@ def find_neighbours(
 
 
 def _call_earlier_workers(
-    found: Neighbourhood, offers: list[Any], worker: int, memory: int, patience: float
+    found: Neighbourhood,
+    contacts: list[dict[str, str] | None],
+    worker: int,
+    memory: int,
+    patience: float,
 ) -> None:
-    for peer, offer in enumerate(offers):
+    """Connect to each lower-numbered worker that can be reached, and send it our outbox."""
+    for peer, contact in enumerate(contacts):
         connection = _socket(patience)
-        if offer is None or connection.connect_ex(offer["address"]):
+        if contact is None or connection.connect_ex(contact["address"]):
             connection.close()
         else:
             found.sockets[peer] = connection
-            socket.send_fds(connection, [f"{offer['password']} {worker}".encode()], [memory])
+            socket.send_fds(connection, [f"{contact['password']} {worker}".encode()], [memory])
 
 
 def _answer(
@@ -93,6 +113,7 @@ def _answer(
     memory: int,
     patience: float,
 ) -> None:
+    """Accept the expected ``callers``, known by their greetings, and turn anyone else away."""
     while callers:
         connection, _ = listener.accept()
         connection.setblocking(False)  # a worker has spoken before it gets here
@@ -114,6 +135,7 @@ def _socket(patience: float) -> socket.socket:
 
 
 def _received(connection: socket.socket) -> tuple[str, Tensor]:
+    """Receive a greeting and the descriptor of its sender's outbox, and map that."""
     greeting, (memory,), _, _ = socket.recv_fds(connection, 64, 1)
     try:
         return greeting.decode(), _mapped(memory)

@@ -19,8 +19,9 @@ class TransportOptions:
         bucket_bytes: the size of one message. By default it follows the model's size.
         shared_memory: let workers on one Linux machine pass data through memory.
         host: this worker's machine, for ``groups="host"``. By default, its host name.
-        collectives: take exact means inside a site with torch's stock collectives. By default
-            that is so on an accelerator, if the process group has a back end made for it.
+        collectives: take exact means inside a host or an inner group with torch's stock
+            collectives. By default that is so on an accelerator, if the process group has a back
+            end made for it.
 
     >>> TransportOptions(algorithm="tiered").algorithm
     'tiered'

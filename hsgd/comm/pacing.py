@@ -1,5 +1,8 @@
-"""What a group learns from its own rounds: which all-reduce is faster, and how much to have in
-flight. Only its first worker measures; the others read the outcome from each round's header.
+"""What a group learns from timing its own rounds: which all-reduce algorithm is faster, and how
+many bytes to have in flight.
+
+Only the timings of the group's first worker count. The others read its choices from each round's
+header, so that all members use the same ones.
 """
 
 from __future__ import annotations
@@ -13,34 +16,45 @@ from hsgd.comm.shard_plans import CPU_CHUNK_BYTES
 _FAST_LINK = 150e6
 #: The one flat round touches fresh memory, so it need reach only this share of the best speed.
 _COLD = 0.8
-#: The bytes in flight that a link with no latency needs.
+#: A link with no latency needs this many bytes in flight.
 SMALLEST_WINDOW = 2**20
-#: In bandwidth-delay products. Queues lengthen the round trip, and a rate may be a window's doing.
+#: The window is this many bandwidth-delay products: queues add delay, and a window caps the rate.
 _HEADROOM = 4
 _MOST_CHUNKS_IN_FLIGHT, _MOST_BYTES_IN_FLIGHT = 64, 64 * 2**20
 
 
 @dataclass
 class Pacing:
-    """Two tiered rounds measure the link. If it is fast, the third tries flat; the faster stays."""
+    """One group's choice of algorithm and of window.
+
+    Two tiered rounds measure the link. If it is fast, the third round tries the flat algorithm, and
+    the faster of the two stays.
+
+    Attributes:
+        settled: whether the choice of algorithm is final.
+        round_trip: its length in seconds, which is measured once a round is large enough to need
+            it.
+        window: the bytes to have in flight between the group's children.
+    """
 
     flat: bool = False
     settled: bool = False
-    #: Seconds, once a round has been large enough to need it.
     round_trip: float | None = None
-    #: Bytes to have in flight between the group's children.
     window: int = SMALLEST_WINDOW
     _speeds: list[float] = field(default_factory=list)
 
     @property
     def name(self) -> str:
+        """The name of the algorithm in use."""
         return "flat" if self.flat else "tiered"
 
     def follow_rate(self, bytes_per_second: float = _FAST_LINK / _HEADROOM) -> None:
+        """Size the window for a measured rate. The default is a guess, for before the first one."""
         product = bytes_per_second * (self.round_trip or 0.0)
         self.window = int(min(max(_HEADROOM * product, SMALLEST_WINDOW), _MOST_BYTES_IN_FLIGHT))
 
     def compare(self, bytes_per_second: float) -> None:
+        """Take one round's speed into account, and choose the next round's algorithm."""
         if self.settled:
             return
         if self.flat:
@@ -53,6 +67,9 @@ class Pacing:
 
 
 def lag_for(window: int, message_bytes: float, fan_in: int) -> int:
-    """For how many ticks a message between children may be under way."""
+    """Return for how many ticks a chunk task pauses after it posts a message between children.
+
+    One task starts at each tick, so this is also the number of chunks in flight.
+    """
     least = 2 if message_bytes > CPU_CHUNK_BYTES else max(fan_in, 4)
     return min(max(math.ceil(window / max(message_bytes, 1)), least), _MOST_CHUNKS_IN_FLIGHT)

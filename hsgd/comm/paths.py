@@ -1,10 +1,10 @@
-"""A chunk's path between ranks: hops of point-to-point messages, or of collectives."""
+"""A chunk's path between ranks, as a series of hops over point-to-point messages or collectives."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -14,95 +14,111 @@ from hsgd.comm.link import Link
 from hsgd.comm.tree import Node
 from hsgd.schedule.numbers import sum_dtype
 
-#: For how many ticks a message inside a child may be under way.
-_NEAR_LAG = 2
+#: A chunk task pauses for this many ticks after it posts a message inside a child.
+_INNER_LAG = 2
 
 
 @dataclass(frozen=True)
 class RouteConfig:
-    """What the paths of one deal have in common."""
+    """What the paths of all chunks in one shard plan have in common.
+
+    Attributes:
+        me: this worker's number.
+        weights: every worker's weight, which is 0 if it is left out.
+        one_domain: whether collectives may also run between the tree's children, and not only
+            inside each.
+        lag: for how many ticks a task pauses after it posts a message between children.
+        alike: whether means must round the same on any machine, since more than one worker may
+            compute the same mean.
+    """
 
     link: Link
     collectives: Collectives | None
     me: int
     tree: Node
-    way: str
-    #: Of every worker; 0 if it is left out.
+    way: Literal["children", "tiered", "flat"]
     weights: Sequence[float]
-    #: Whether collectives may also join the tree's children.
     one_domain: bool
     lag: int
-    #: Whether to round alike on any machine, since more than one worker may take the same mean.
     alike: bool
 
     def weight(self, node: Node) -> float:
+        """Return the total weight of the workers under ``node``."""
         return sum(self.weights[worker] for worker in node.workers)
 
     def is_mixed(self, node: Node) -> bool:
-        """Whether its value is a mean of several, and so travels in a wider dtype."""
+        """Return whether the node's value is a mean of several, which travels in a wider dtype."""
         return sum(self.weights[worker] > 0 for worker in node.workers) > 1
 
 
 class MessageHop:
-    """Up, the ``sources`` send to the ``collectors``; down, the one collector answers them all.
+    """One tier of a reduce and of the broadcast after it, over point-to-point messages.
 
-    One worker computes each mean and the rest copy it, so members agree to the bit. Partial means
-    stay in our own buffers.
+    On the way up, the ``sources``, each of which stands for a node of the tree, send to the
+    ``roots``. On the way down, a single root answers them all. Several roots each have the result
+    already. Where one worker computes a mean and the rest copy it, the members agree to the bit.
+    Partial means stay in our own buffers, and never touch the model.
     """
 
     def __init__(
         self,
         route: RouteConfig,
         sources: dict[int, Node],
-        collectors: tuple[int, ...],
+        roots: tuple[int, ...],
         lag: int,
-        shape: Node | None = None,
+        order: Node | None = None,
         may_be_mixed: bool = True,
     ) -> None:
-        """``shape`` orders the arithmetic, if that is not the sources' own order."""
+        """Values are added in the order of the tree ``order``, or else in that of ``sources``."""
         self._link, self._lag, me = route.link, lag, route.me
-        self._me, self._collects = me, me in collectors
+        self._me, self._is_root = me, me in roots
         self._weights = {w: weight for w, n in sources.items() if (weight := route.weight(n))}
         self._mixed = {w for w, node in sources.items() if may_be_mixed and route.is_mixed(node)}
-        self._targets = [w for w in collectors if w != me and me in self._weights]
-        self._senders = [w for w in self._weights if w != me and self._collects]
-        self._followers = [w for w in sources if w != me and self._collects]
-        self._leader = [w for w in collectors if not self._collects and me in sources]
-        self._swaps, self._alike = len(collectors) > 1, route.alike
-        self._shape = shape or Node((), tuple(Node((worker,)) for worker in sources))
+        self._targets = [w for w in roots if w != me and me in self._weights]
+        self._senders = [w for w in self._weights if w != me and self._is_root]
+        self._receivers = [w for w in sources if w != me and self._is_root]
+        self._root = [w for w in roots if not self._is_root and me in sources]
+        self._swaps, self._alike = len(roots) > 1, route.alike
+        self._order = order or Node((), tuple(Node((worker,)) for worker in sources))
 
     def gather(self, values: Any, form: Form) -> ChunkTask[dict[int, Tensor]]:
+        """Send ``values`` to the roots, and return there each contributor's values by worker.
+
+        They may be views of shared memory, which last only until the task next pauses.
+        """
         wide = form._replace(dtype=sum_dtype(form.dtype))
         expected = [(w, wide if w in self._mixed else form) for w in self._senders]
         ticket = self._link.post(values, self._targets, expected)
         yield self._lag
         heard = dict(zip(self._senders, self._link.wait(ticket, borrow=True), strict=True))
-        return {w: heard.get(w, values) for w in self._weights if self._collects}
+        return {w: heard.get(w, values) for w in self._weights if self._is_root}
 
     def up(self, values: Any, form: Form, mean: Mean) -> ChunkTask[Any]:
+        """Reduce: return the sources' weighted mean on a root, and ``None`` elsewhere."""
         parts = yield from self.gather(values, form)
         if len(parts) > 1:
-            return self._merged(self._shape, parts, form, mean)[0]
+            return self._mean_of(self._order, parts, form, mean)[0]
         lone = next(iter(parts.values()), None)
         return lone if lone is None or lone is values else lone.clone()  # it is only borrowed
 
     def down(self, values: Any, form: Form) -> ChunkTask[Any]:
-        if self._collects and values.dtype != form.dtype and self._followers:
+        """Broadcast: return the root's ``values`` on every source."""
+        if self._is_root and values.dtype != form.dtype and self._receivers:
             values = self._link.scratch.empty(1, form).copy_(values)
         if self._swaps:
             return values
-        ticket = self._link.post(values, self._followers, [(w, form) for w in self._leader])
+        ticket = self._link.post(values, self._receivers, [(w, form) for w in self._root])
         yield self._lag
         return next(iter(self._link.wait(ticket)), values)
 
-    def _merged(
+    def _mean_of(
         self, node: Node, parts: dict[int, Tensor], form: Form, mean: Mean
     ) -> tuple[Any, float]:
-        """The mean of a node, and its weight."""
+        """Return the mean of the ``parts`` under ``node``, and their total weight."""
         if not node.children:
             return parts.get(node.workers[0]), self._weights.get(node.workers[0], 0.0)
         result, total, out = None, 0.0, None
-        for part, weight in (self._merged(child, parts, form, mean) for child in node.children):
+        for part, weight in (self._mean_of(child, parts, form, mean) for child in node.children):
             total += weight
             if weight and result is None:
                 result = part
@@ -114,24 +130,23 @@ class MessageHop:
 
 
 class RankPath:
-    """``Path`` for one rank."""
+    """One chunk's ``Path`` on this rank: some hops inside its child, and one between children."""
 
     def __init__(self, route: RouteConfig, assignment: ChunkAssignment) -> None:
         tree, collectives, flat = route.tree, route.collectives, route.way == "flat"
         children = [Node((worker,)) for worker in tree.workers] if flat else tree.children
         sources = dict(zip(assignment.holders, children, strict=True))
-        collectors = assignment.holders if assignment.root is None else (assignment.root,)
+        roots = assignment.holders if assignment.root is None else (assignment.root,)
         # The flat algorithm adds in the tiered one's order, so that both round alike.
-        setting = route.lag, tree if flat else None, route.way != "children"
-        self._across = MessageHop(route, sources, collectors, *setting)
+        order, may_be_mixed = tree if flat else None, route.way != "children"
+        self._across = MessageHop(route, sources, roots, route.lag, order, may_be_mixed)
         self._top: MessageHop | CollectiveHop = self._across
         if collectives is not None and route.one_domain:
             weights = {holder: route.weight(child) for holder, child in sources.items()}
             self._top = CollectiveHop(
                 collectives, tuple(sorted(tree.workers)), weights, assignment.root
             )
-        holder, child = next(each for each in sources.items() if route.me in each[1].workers)
-        #: From the child inward.
+        holder, child = _own_source(sources, route.me)
         self._inner = _inner_hops(route, child, holder)
 
     def inner_reduce(self, values: Tensor, form: Form, mean: Mean) -> ChunkTask[Any]:
@@ -158,6 +173,7 @@ class RankPath:
 
 
 def _inner_hops(route: RouteConfig, node: Node, holder: int) -> list[MessageHop | CollectiveHop]:
+    """Return the hops between a child's holder and this rank, from the outermost inward."""
     if route.collectives is not None and node.children:
         weights = {worker: route.weights[worker] for worker in node.workers}
         return [CollectiveHop(route.collectives, tuple(sorted(node.workers)), weights, holder)]
@@ -168,6 +184,11 @@ def _inner_hops(route: RouteConfig, node: Node, holder: int) -> list[MessageHop 
             holder if holder in child.workers else child.workers[turn % len(child.workers)]: child
             for child in node.children
         }
-        hops.append(MessageHop(route, sources, (holder,), _NEAR_LAG))
-        holder, node = next(each for each in sources.items() if route.me in each[1].workers)
+        hops.append(MessageHop(route, sources, (holder,), _INNER_LAG))
+        holder, node = _own_source(sources, route.me)
     return hops
+
+
+def _own_source(sources: dict[int, Node], me: int) -> tuple[int, Node]:
+    """Return the worker that sends for the node that ``me`` is in, and that node."""
+    return next((sender, node) for sender, node in sources.items() if me in node.workers)

@@ -1,4 +1,4 @@
-"""The communicator between real processes."""
+"""The communicator between real processes, where each rank is one worker."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ _TRAINING = Operation.ROUND, Operation.SYNCHRONIZE, Operation.LANDING, Operation
 
 
 class _WireHeader(NamedTuple):
+    """A handshake's header as a row of integers, with the sender's ``Pacing`` at its end."""
+
     operation: int
     step: int
     level: int
@@ -54,7 +56,11 @@ class _WireHeader(NamedTuple):
 
 
 class RankCommunicator:
-    """``Communicator`` for one rank of a process group. A background one has a ``parent``."""
+    """The ``Communicator`` of one rank in a process group.
+
+    Each level whose rounds overlap with training gets another one, with its own connection, and
+    with this one as its ``parent``.
+    """
 
     def __init__(
         self,
@@ -72,25 +78,24 @@ class RankCommunicator:
         self.shares_in_background = self._main.collectives is None
         self._side_stream = torch.Stream(device) if parent and device.type != "cpu" else None
         self._header, self._group = Header(Operation.CONSTRUCTION, 0), hierarchy.everyone
-        #: By operation and level, as the levels then were. The outermost is -1.
+        #: Bytes are counted by operation and level. Levels may change, so they count back from -1.
         self._bytes_sent: Counter[tuple[Operation, int]] = Counter()
         self._background: list[RankCommunicator] = []
         self._known: dict[object, list[Topology]] = {}
-        #: Of the stream to come: the bytes that cross, and whether both algorithms could carry it.
+        #: The next stream sends these bytes, and is comparable if either algorithm could run it.
         self._load, self._comparable = 0.0, True
-        #: The bytes in flight that the last meeting agreed on.
+        #: The last handshake agreed to have this many bytes in flight.
         self._window = SMALLEST_WINDOW
-        #: For which meeting's members it waits, and since when.
+        #: While a handshake waits for members, this is its header and the time at which it began.
         self.waiting: tuple[Header, float] | None = None
         self.follow(hierarchy)
 
     def follow(self, hierarchy: Hierarchy) -> None:
-        for each in self._background:
-            each.follow(hierarchy)
+        for background in self._background:
+            background.follow(hierarchy)
         groups = [hierarchy.group_of(self.worker, at) for at in range(len(hierarchy.levels))]
-        setting = self.connection, self._options
-        fresh = [Topology(hierarchy, group, *setting) for group in groups]
-        self._levels = self._known.setdefault(tuple(each.trees for each in fresh), fresh)
+        fresh = [Topology(hierarchy, group, self.connection, self._options) for group in groups]
+        self._levels = self._known.setdefault(tuple(level.trees for level in fresh), fresh)
         self.hierarchy = hierarchy
 
     def due(self, step: int) -> tuple[Group, ...]:
@@ -101,9 +106,17 @@ class RankCommunicator:
         self._header, self._group, pacing = header, group, self._levels[group.level].pacing
         finished_after = -1 if header.finished_after is None else header.finished_after
         mine = _WireHeader(
-            *(header.operation, header.step, group.level, header.layout, finished_after),
-            *(bool(header.nonfinite), header.anchor_checksum, header.synced),
-            *(pacing.flat, pacing.settled, pacing.window),
+            operation=header.operation,
+            step=header.step,
+            level=group.level,
+            layout=header.layout,
+            finished_after=finished_after,
+            nonfinite=bool(header.nonfinite),
+            anchor_checksum=header.anchor_checksum,
+            synced=header.synced,
+            flat=pacing.flat,
+            settled=pacing.settled,
+            window=pacing.window,
         )
         with self.guarded(), self.stopwatch.waiting_for_peers():
             row = torch.tensor(mine, dtype=torch.int64, device="cpu")
@@ -112,17 +125,18 @@ class RankCommunicator:
                 rows = self.connection.gather_rows(group.workers, row)
             finally:
                 self.waiting = None
-            heard = {w: _WireHeader(*e.tolist()) for w, e in zip(group.workers, rows, strict=True)}
+            headers = (_WireHeader(*received.tolist()) for received in rows)
+            heard = dict(zip(group.workers, headers, strict=True))
             for worker, theirs in heard.items():
                 self._check_agreement(mine, worker, theirs)
-        leader = heard[group.workers[0]]
-        pacing.flat, pacing.settled = bool(leader.flat), bool(leader.settled)
-        pacing.window = self._window = leader.window
+        first = heard[group.workers[0]]
+        pacing.flat, pacing.settled = bool(first.flat), bool(first.settled)
+        pacing.window = self._window = first.window
         return Participants(
-            {w: each.finished_after for w, each in heard.items() if each.finished_after >= 0},
-            tuple(worker for worker, each in heard.items() if each.nonfinite),
-            all(each.anchor_checksum == mine.anchor_checksum for each in heard.values()),
-            all(each.synced == mine.synced for each in heard.values()),
+            {w: peer.finished_after for w, peer in heard.items() if peer.finished_after >= 0},
+            tuple(worker for worker, peer in heard.items() if peer.nonfinite),
+            all(peer.anchor_checksum == mine.anchor_checksum for peer in heard.values()),
+            all(peer.synced == mine.synced for peer in heard.values()),
         )
 
     def gather(self, group: Group, value: Any) -> list[Any]:
@@ -156,11 +170,8 @@ class RankCommunicator:
         (group,), assignments, connection = groups, plan.assignments, self.connection
         if not assignments:
             return []
-        level, window, load = (
-            self._levels[group.level],
-            SMALLEST_WINDOW,
-            bytes_each * assignments[-1].stop,
-        )
+        level, window = self._levels[group.level], SMALLEST_WINDOW
+        load = bytes_each * assignments[-1].stop
         if group == self._group:
             window = self._window_for(level.pacing, level.is_remote, load)
             self._load += load
@@ -172,15 +183,15 @@ class RankCommunicator:
             self.worker,
             level.trees[plan.way == "children"],
             plan.way,
-            weights=[0.0 if w in left_out else each for w, each in enumerate(self.weights)],
+            weights=[0.0 if w in left_out else weight for w, weight in enumerate(self.weights)],
             one_domain=level.one_domain or plan.way == "flat",
             lag=lag_for(window, largest, len(assignments[0].holders)),
-            # Also where they might have swapped, so that both algorithms give the same bits.
+            # Also if two holders could have exchanged values, so both algorithms give equal bits.
             alike=assignments[0].root is None or load <= shard_plans.SWAPPED_BYTES,
         )
-        distinct = {assignment[-2:]: assignment for assignment in assignments}
-        made = {members: RankPath(route, assignment) for members, assignment in distinct.items()}
-        return [made[assignment[-2:]] for assignment in assignments]
+        distinct = {(chunk.holders, chunk.root): chunk for chunk in assignments}
+        made = {members: RankPath(route, chunk) for members, chunk in distinct.items()}
+        return [made[chunk.holders, chunk.root] for chunk in assignments]
 
     def stream(self, tasks: Iterable[ChunkTask[None]]) -> None:
         link, started = self.connection.link, time.perf_counter()
@@ -204,8 +215,10 @@ class RankCommunicator:
         while len(self._background) < count:
             connection = self.connection.another()
             connection.choose_paths(self._device, replace(self._options, collectives=False))
-            setting = self.hierarchy, self.weights, self._options, self._device, self
-            self._background.append(RankCommunicator(connection, *setting))
+            background = RankCommunicator(
+                connection, self.hierarchy, self.weights, self._options, self._device, parent=self
+            )
+            self._background.append(background)
 
     def background(self, index: int) -> RankCommunicator:
         if index >= len(self._background):
@@ -235,12 +248,15 @@ class RankCommunicator:
 
     def traffic(self, rounds: Sequence[int]) -> tuple[LevelTraffic, ...]:
         sent = [[0, 0] for _ in rounds]
-        for each in (self, *self._background):
-            for (operation, level), count in each._bytes_sent.copy().items():
+        for comm in (self, *self._background):
+            for (operation, level), count in comm._bytes_sent.copy().items():
                 if operation is not Operation.CONSTRUCTION and -level <= len(sent):
                     sent[level][operation not in _TRAINING] += count
         rows = zip(rounds, sent, self._levels, strict=True)
-        return tuple(LevelTraffic(held, a, b, level.pacing.name) for held, (a, b), level in rows)
+        return tuple(
+            LevelTraffic(held, training, measuring, level.pacing.name)
+            for held, (training, measuring), level in rows
+        )
 
     def close(self) -> None:
         self.connection.close()
@@ -258,27 +274,34 @@ class RankCommunicator:
         return self._levels[level].describe(levels[level], self._device)
 
     def waits(self) -> list[tuple[Header, float]]:
-        """Its own and those in the background. Any thread may ask."""
-        return [wait for each in (self, *self._background) if (wait := each.waiting)]
+        """Return the header and start time of each handshake that is waiting for members, here or
+        in the background. Any thread may ask.
+        """
+        return [wait for comm in (self, *self._background) if (wait := comm.waiting)]
 
     def machine(self) -> list[int]:
-        """This worker, and those that it reaches without a network."""
+        """Return this worker, and those that it reaches without a network."""
         neighbours, hosts = self.connection.link.neighbours, self.hierarchy.hosts
         if self.connection.collectives is not None and hosts is not None:
             return [worker for worker, host in enumerate(hosts) if host == hosts[self.worker]]
         return [self.worker, *(neighbours.peers if neighbours else ())]
 
     def settled_algorithms(self) -> dict[str, str]:
-        pacings = enumerate(each.pacing for each in self._levels)
-        return {str(level): each.name for level, each in pacings if each.settled}
+        """Return the algorithm of each level that has made its choice, for a state dict."""
+        pacings = enumerate(topology.pacing for topology in self._levels)
+        return {str(level): pacing.name for level, pacing in pacings if pacing.settled}
 
     def restore_algorithms(self, names: Mapping[str, str]) -> None:
+        """Take over what ``settled_algorithms`` returned, on the levels that have a choice."""
         for at, level in enumerate(self._levels):
             if str(at) in names and level.has_choice:
                 level.pacing.flat, level.pacing.settled = names[str(at)] == "flat", True
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
+        """Wrap communication that follows the last handshake, to report its failures under that
+        handshake's name and to count its bytes.
+        """
         header, level, sent = self._header, self._group.level, self.connection.link.bytes_sent
         with self.connection.guard(describe_handshake(header, level), header.step, level):
             yield
@@ -292,10 +315,14 @@ class RankCommunicator:
         return self._levels[self._group.level].pacing
 
     def _abandon(self, reason: str, blamed: int | None) -> None:
+        """Close all of this worker's connections, so that the others fail instead of waiting."""
         if not self._main.closed:
             self._main.hang_up(Note(reason, blamed))
 
     def _window_for(self, pacing: Pacing, is_remote: bool, load: float) -> int:
+        """Return the bytes to have in flight. The first large round over a network measures the
+        round trip for that, which all members do together.
+        """
         if pacing.round_trip is None and is_remote and load > SMALLEST_WINDOW:
             with self.guarded():
                 pacing.round_trip = self.connection.round_trip(self._group.workers)

@@ -1,4 +1,7 @@
-"""Cutting a flat model into chunks, and choosing the ranks that keep and own each."""
+"""Cutting a flat model into chunks, and choosing the holders and the root of each.
+
+Every rank computes the same plan by itself. ``me`` is always the number of this rank's worker.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +23,20 @@ _KIB = 1024
 #: A CPU works on a chunk while it is in the cache. Kernels and collectives need large ones.
 CPU_CHUNK_BYTES, LARGE_CHUNK_BYTES = SLOT_BYTES, 32 * _KIB**2
 _SMALL_CHUNK_BYTES, _SMALLEST_CHUNK_BYTES = 128 * _KIB, 8 * _KIB
-#: What an owner may be sent for one chunk, by all children together.
+#: All children together may send a root this many bytes for one chunk.
 _INBOX_BYTES = 8 * _KIB**2
-#: Up to this, two children swap their values: that saves a hop, and doubles only the arithmetic.
+#: Up to this size, two children exchange values: it saves a hop, and doubles only the arithmetic.
 SWAPPED_BYTES = 256 * _KIB
 #: TCP streams that share a slow link throttle one another, and the slowest sets the pace.
 _WORKERS_PER_STREAM = 4
 
 
 def chunk_bytes(total: int, tree: Node, flat: bool, large: bool) -> int:
-    """In one hop the cost of a message counts. With tiers, the slow link idles for a few chunks
-    at the start and the end of a round, so there should be many.
+    """Choose the size of a chunk, for a round without state over ``total`` bytes.
+
+    With a single hop, the cost of each message counts, so chunks are few. With tiers, the slow link
+    idles for a few chunks at the start and the end of a round, so there should be many. ``large``
+    is for collectives.
     """
     if large:
         return LARGE_CHUNK_BYTES if flat else LARGE_CHUNK_BYTES // math.ceil(len(tree.children) / 8)
@@ -45,11 +51,13 @@ def chunk_bytes(total: int, tree: Node, flat: bool, large: bool) -> int:
 
 
 def cut_plain(size: int, most: int) -> Cuts:
+    """Cut ``size`` values into even chunks of at most ``most``. Large ones end on blocks."""
     unit = BLOCK if most >= 16 * BLOCK else 1
     return even_cuts(size, math.ceil(math.ceil(size / unit) / max(most // unit, 1)), unit)
 
 
 def in_turns(tree: Node, me: int, cuts: Cuts, total_bytes: int, flat: bool) -> ShardPlan:
+    """Plan a mean over messages, in which workers take turns as holders and as the root."""
     if flat and tree.height > 1:
         return ShardPlan("flat", _in_turns(cuts, [(worker,) for worker in tree.workers], me, False))
     swap = len(tree.children) == 2 and total_bytes <= SWAPPED_BYTES
@@ -60,13 +68,14 @@ def in_turns(tree: Node, me: int, cuts: Cuts, total_bytes: int, flat: bool) -> S
 
 
 def to_first(tree: Node, me: int, cuts: Cuts) -> ShardPlan:
+    """Plan a round in which the group's first worker is the root of every chunk."""
     return ShardPlan(
         "tiered", _in_turns(cuts, [child.workers for child in tree.children], me, False, 1)
     )
 
 
 def to_all(tree: Node, me: int, cuts: Cuts, first_is_root: bool) -> ShardPlan:
-    """For one collective over the whole group."""
+    """Plan a round in which each chunk takes one collective over the whole group."""
     root = tree.workers[0] if first_is_root else None
     return ShardPlan(
         "flat", [_assignment(start, stop, me, tree.workers, root) for start, stop in cuts]
@@ -82,8 +91,10 @@ def plan_state(
     count: int | None,
     most_bytes: int,
 ) -> ShardPlan:
-    """Stored state depends on this, so for a given ``count`` it must never change. 0 stands for
-    the stretches of format 1.
+    """Plan the chunks of a level that has state, with at most about ``most_bytes`` in each.
+
+    Stored state depends on the result, so for a given ``count`` it must never change. A ``count``
+    of ``None`` chooses one, and 0 stands for the contiguous shards of stored format 1.
     """
     children, total = hierarchy.children(group), form.size * form.dtype.itemsize
     at_holders, pooled = hierarchy.levels[group.level].sends_changes, constraints.pooled
@@ -94,7 +105,7 @@ def plan_state(
     most = max(most_bytes // (BLOCK * form.dtype.itemsize), 1)
     if count == 0 and pooled:
         return ShardPlan(
-            "children", _in_stretches(hierarchy, group, me, form.size // BLOCK, most, swap)
+            "children", _contiguous(hierarchy, group, me, form.size // BLOCK, most, swap)
         )
     if not count:
         cycle = max(map(len, children)) * (1 if swap else len(children)) if pooled else 1
@@ -104,23 +115,23 @@ def plan_state(
         return ShardPlan(
             "children", _in_turns(cuts, children, me, swap, None if pooled else 1), count
         )
-    # A bundle's holder is its keeper in each child, or else its owner.
+    # An unsplittable range's state lies with its holder in each child, or else with its root.
     ways = 1 if at_holders else len(children)
     candidates = ways * max(map(len, children)) if pooled else 1
     turns = _balanced([cost for _, cost in constraints.unsplittable], candidates)
     starts, assignments = [start for start, _ in constraints.unsplittable], []
-    holders = [tuple(each[turn // ways % len(each)] for each in children) for turn in turns]
+    holders = [tuple(child[turn // ways % len(child)] for child in children) for turn in turns]
     for at, (start, stop) in enumerate(cuts):
         in_range = bisect.bisect_right(starts, start) - 1
         root = holders[in_range][(at if at_holders else turns[in_range]) % len(children)]
         assignments.append(_assignment(start, stop, me, holders[in_range], None if swap else root))
     pairs = zip(holders, turns, strict=True)
-    held = [me in each if at_holders else me == each[turn % ways] for each, turn in pairs]
+    held = [me in workers if at_holders else me == workers[turn % ways] for workers, turn in pairs]
     return ShardPlan("children", assignments, count, held)
 
 
 def _balanced(costs: Sequence[int], candidates: int) -> list[int]:
-    """The dearest goes first, to whoever has least so far."""
+    """Choose a candidate for each cost. The largest goes first, to whoever has the least so far."""
     loads, turns = [(0, holder) for holder in range(candidates)], [0] * len(costs)
     for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
         load, turns[at] = loads[0]
@@ -135,38 +146,46 @@ def _in_turns(
     swap: bool,
     cycle: int | None = None,
 ) -> list[ChunkAssignment]:
-    """The owner's child changes with each chunk, so that all links carry the same at all times."""
+    """Assign chunks in rotation, starting over after ``cycle`` chunks if that is given.
+
+    The root is in another child for each chunk, so that all links carry the same load at all times.
+    With ``swap`` there is no root, and the holders exchange their values.
+    """
     assignments, holders = [], dict[int, tuple[int, ...]]()
     for turn, (start, stop) in enumerate(cuts):
         lap, child = divmod(turn % cycle if cycle else turn, 1 if swap else len(children))
         if lap not in holders:
-            holders[lap] = tuple(each[lap % len(each)] for each in children)
+            holders[lap] = tuple(members[lap % len(members)] for members in children)
         assignments.append(
             _assignment(start, stop, me, holders[lap], None if swap else holders[lap][child])
         )
     return assignments
 
 
-def _in_stretches(
+def _contiguous(
     hierarchy: Hierarchy, group: Group, me: int, blocks: int, most: int, swap: bool
 ) -> list[ChunkAssignment]:
-    """Each holder has one run of the blocks: an equal part for each child, and so on inward."""
+    """Give each worker one run of blocks: an equal part for each child, and so on inward."""
 
-    def stretches(workers: tuple[int, ...], level: int, run: range) -> dict[int, range]:
+    def shards(workers: tuple[int, ...], level: int, run: range) -> dict[int, range]:
         if level < 0:
             return {workers[0]: run}
         children, found = hierarchy.children(hierarchy.group_of(workers[0], level)), {}
         for at, child in enumerate(children):
             part = run[len(run) * at // len(children) : len(run) * (at + 1) // len(children)]
-            found.update(stretches(child, level - 1, part))
+            found.update(shards(child, level - 1, part))
         return found
 
-    layouts = [stretches(group.workers, group.level, range(blocks))]
-    layouts += [stretches(c, group.level - 1, range(blocks)) for c in hierarchy.children(group)]
-    starts = {run.start for each in layouts for run in each.values()}
+    layouts = [shards(group.workers, group.level, range(blocks))]
+    layouts += [
+        shards(child, group.level - 1, range(blocks)) for child in hierarchy.children(group)
+    ]
+    starts = {run.start for layout in layouts for run in layout.values()}
     assignments = []
     for start, stop in pairwise(sorted({*starts, *range(0, blocks, most), blocks})):
-        root, *holders = (next(w for w, run in each.items() if start in run) for each in layouts)
+        root, *holders = (
+            next(w for w, run in layout.items() if start in run) for layout in layouts
+        )
         assignments.append(
             _assignment(start * BLOCK, stop * BLOCK, me, tuple(holders), None if swap else root)
         )

@@ -17,7 +17,7 @@ from torch import Tensor
 from hsgd.comm.failures import PeerLost
 from hsgd.comm.neighbours import SLOT_BYTES, SLOTS, Neighbourhood
 
-#: Whether it is a receipt, and a slot.
+#: A notice on the socket says whether it is a receipt, and which slot it is about.
 _NOTICE = struct.Struct("?h")
 #: Waiting for each receipt at once would chain every sender to its receiver's pace.
 _RECEIPTS_OWED = 2
@@ -25,10 +25,16 @@ _MOST_VIEWS = 1024
 
 
 class SharedMemory:
+    """Sends and receives ``Link``'s messages through the outboxes of a ``Neighbourhood``.
+
+    An outbox is divided into slots. A message takes one, which is reused only once all its readers
+    have sent a receipt.
+    """
+
     def __init__(self, neighbourhood: Neighbourhood) -> None:
         self._neighbourhood, self.peers = neighbourhood, list(neighbourhood.sockets)
         self._free = list(reversed(range(SLOTS)))
-        #: For each slot in use, the peers that have yet to read it.
+        #: For each slot in use, these peers have yet to read it.
         self._readers: dict[int, set[int]] = {}
         self._awaited: deque[int] = deque()
         #: A peer's messages are numbered in the order in which they are expected, and announced.
@@ -39,10 +45,11 @@ class SharedMemory:
         self._views: dict[object, Tensor] = {}
 
     def reaches(self, peer: int, size: int) -> bool:
+        """Return whether a message of ``size`` bytes to or from ``peer`` can go through memory."""
         return size <= SLOT_BYTES and peer in self._neighbourhood.sockets
 
     def send(self, values: Tensor, readers: Sequence[int]) -> int:
-        """Returns the slot."""
+        """Copy ``values`` to a free slot, notify the ``readers``, and return the slot's number."""
         while len(self._awaited) > _RECEIPTS_OWED:
             self._reclaim()
         slot = self._free.pop()
@@ -53,15 +60,20 @@ class SharedMemory:
         return slot
 
     def await_receipts(self, slot: int) -> None:
-        """Its readers are due to have read it by now, so waiting for them cannot deadlock."""
+        """Allow later calls to wait for this slot's receipts, and then to reuse it.
+
+        Call it only when the readers are due to have read the slot. Otherwise two workers could
+        each wait for a receipt that the other would send only later.
+        """
         self._awaited.append(slot)
 
     def expect(self, peer: int) -> int:
+        """Return the number under which ``receive`` will find the peer's next message."""
         self._expected[peer] += 1
         return self._expected[peer]
 
     def receive(self, peer: int, number: int, size: int, dtype: torch.dtype) -> Tensor:
-        """A view of the peer's slot, which lasts until ``release``."""
+        """Wait for a message, and return a view of the peer's slot that lasts until ``release``."""
         while (peer, number) not in self._arrived:
             self._listen(peer)
         slot = self._arrived.pop((peer, number))
@@ -69,25 +81,30 @@ class SharedMemory:
         return self._view(peer, slot, (1, size), dtype)
 
     def release(self) -> None:
+        """Send receipts for all messages received so far, whose slots may then be overwritten."""
         while self._borrowed:
             peer, slot = self._borrowed.pop()
             self._tell(peer, True, slot)
 
     def drain(self) -> None:
-        """Collect all receipts, so that a worker may exit after its last round."""
+        """Send and collect all receipts, so that a worker may exit after its last round."""
         self.release()
         while self._awaited:
             self._reclaim()
         self._free.sort(reverse=True)
 
     def close(self) -> None:
+        """Unmap the outboxes and close the sockets."""
         self._views.clear()
         self._neighbourhood.close()
 
     def _view(
         self, peer: int | None, slot: int, shape: tuple[int, ...], dtype: torch.dtype
     ) -> Tensor:
-        """Kept, since making one takes a tenth as long as filling it."""
+        """Return a view of a slot in the peer's outbox, or in our own if ``peer`` is ``None``.
+
+        Views are cached, since making one takes a tenth as long as filling it.
+        """
         if (key := (peer, slot, shape, dtype)) not in self._views:
             if len(self._views) > _MOST_VIEWS:
                 self._views.clear()
@@ -97,6 +114,7 @@ class SharedMemory:
         return self._views[key]
 
     def _reclaim(self) -> None:
+        """Wait for all receipts of the oldest awaited slot, and free it."""
         slot = self._awaited.popleft()
         while self._readers[slot]:
             self._listen(min(self._readers[slot]))

@@ -1,4 +1,4 @@
-"""How a rank reaches the members of one of its groups, and so how their chunks are dealt."""
+"""How a rank reaches the members of one of its groups, and which shard plan suits that."""
 
 from __future__ import annotations
 
@@ -15,7 +15,18 @@ from hsgd.schedule.level import Level
 
 
 class Topology:
-    """With collectives, a *site* is a host, or a group of any level but the outermost."""
+    """What this rank knows of the links inside one of its groups.
+
+    Where collectives are available, they run inside a *collective domain*, and messages connect the
+    domains. By default, a domain is a host, or a group of any level but the outermost.
+
+    Attributes:
+        trees: the group's tree for plain rounds, and its tree for rounds in which each child sends
+            as one.
+        is_remote: whether some member cannot be reached through shared memory.
+        one_domain: whether the whole group is a single collective domain.
+        has_choice: whether ``pacing`` may choose between the tiered and the flat algorithm.
+    """
 
     def __init__(
         self, hierarchy: Hierarchy, group: Group, connection: Connection, options: TransportOptions
@@ -23,8 +34,9 @@ class Topology:
         self._me, self._options = connection.worker, options
         self._backend = connection.collectives and connection.collectives.name
         fan_in = len(group.workers) if self._backend else MAX_FAN_IN
-        #: For plain rounds, and for those whose children each speak as one.
-        self.trees = tuple(build_tree(hierarchy, group, each, fan_in) for each in (False, True))
+        self.trees = tuple(
+            build_tree(hierarchy, group, by_children, fan_in) for by_children in (False, True)
+        )
         near = connection.link.neighbours.peers if connection.link.neighbours else []
         self._near = set(near).intersection(group.workers)
         self.is_remote = len(self._near) < len(group.workers) - 1
@@ -40,6 +52,7 @@ class Topology:
         self.pacing = Pacing(flat, settled=not self.has_choice or too_many)
 
     def plan(self, size: int, itemsize: int, to_first: bool, may_be_flat: bool) -> ShardPlan:
+        """Shard ``size`` values that have no state, for the algorithm that is now in use."""
         tree, flat = self.trees[0], self.one_domain or (self.pacing.flat and may_be_flat)
         usual = shard_plans.chunk_bytes(size * itemsize, tree, flat, large=bool(self._backend))
         cuts = shard_plans.cut_plain(size, (self._options.bucket_bytes or usual) // itemsize)
@@ -50,7 +63,7 @@ class Topology:
         return shard_plans.in_turns(tree, self._me, cuts, size * itemsize, flat)
 
     def describe(self, level: Level, device: torch.device) -> str:
-        """The path of this level's rounds."""
+        """Say in words how this level's rounds travel, for ``HSGD.routes()``."""
         media = ["shared memory"] * bool(self._near) + ["TCP"] * self.is_remote
         staged = f", through host memory from {device.type}" if device.type != "cpu" else ""
         messages = f"messages over {' and '.join(media)}{staged}"

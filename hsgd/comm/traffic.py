@@ -1,4 +1,4 @@
-"""What one worker has sent."""
+"""The counts of rounds and bytes that ``HSGD.traffic()`` returns."""
 
 from __future__ import annotations
 
@@ -7,13 +7,18 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LevelTraffic:
-    """What one worker has done at one level since construction."""
+    """What one worker has done at one level since construction.
 
-    #: Rounds in which this level was the outermost due; ``synchronize`` counts for the last.
+    Attributes:
+        rounds: the rounds in which this level was the outermost one due. ``synchronize`` counts for
+            the last level.
+        bytes_sent: the bytes sent, in any round, to workers that first share a group with this one
+            at this level.
+        measuring_bytes_sent: the same count for ``averaged()``, measuring and planning.
+        algorithm: "tiered" or "flat", or ``None`` for a lone worker.
+    """
+
     rounds: int
-    #: Bytes sent, in any round, to workers that first share a group with this one at this level.
     bytes_sent: int
-    #: The same for ``averaged()``, measuring and planning.
     measuring_bytes_sent: int
-    #: "tiered" or "flat"; ``None`` for a lone worker.
     algorithm: str | None

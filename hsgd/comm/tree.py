@@ -1,4 +1,4 @@
-"""A group as a tree: its inner levels and, inside the innermost, its hosts.
+"""A group as a tree, whose tiers are its inner levels and, inside the innermost, its hosts.
 
 A chunk goes up such a tree and back down, so whatever the groups' sizes, it crosses each link once
 in each direction.
@@ -19,22 +19,27 @@ MAX_FAN_IN = 16
 
 @dataclass(frozen=True)
 class Node:
-    """A worker (no children) or a set of workers. All leaves are equally deep."""
+    """A set of workers, or one worker if it has no children. All leaves are equally deep."""
 
     workers: tuple[int, ...]
     children: tuple[Node, ...] = ()
 
     @cached_property
     def height(self) -> int:
+        """The number of hops from a leaf up to this node."""
         return 1 + self.children[0].height if self.children else 0
 
     @cached_property
     def fan_in(self) -> int:
+        """The most children that this node, or any below it, has."""
         return max([len(self.children), *(child.fan_in for child in self.children)])
 
 
 def build_tree(hierarchy: Hierarchy, group: Group, by_children: bool, fan_in: int) -> Node:
-    """With ``by_children``, the top's children are the group's, however many or few."""
+    """Build a group's tree, adding tiers where a node would have more than ``fan_in`` children.
+
+    With ``by_children``, the top node's children are exactly the group's, however many or few.
+    """
     nodes = [Node((worker,)) for worker in group.workers]
     inner_levels = range(group.level + (not by_children))
     if hierarchy.hosts is not None and inner_levels:

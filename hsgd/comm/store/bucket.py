@@ -1,4 +1,4 @@
-"""An object store's few operations, by way of obstore."""
+"""The few operations that sites need of an object store, and their implementation with obstore."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _LONGEST_REQUEST = 120.0
 
 
 class Unreachable(OSError):
-    """The store may or may not have done what was asked. Asking again may help."""
+    """A request failed, and the store may or may not have carried it out. A retry may help."""
 
 
 class Refused(OSError):
-    """Asking again will not help."""
+    """A request failed in a way that no retry will mend, such as a missing permission."""
 
 
 class Damaged(ValueError):
@@ -32,30 +32,45 @@ class Damaged(ValueError):
 
 
 class Bucket(Protocol):
-    def put(self, key: str, data: bytes) -> None: ...
+    """An object store. Its methods raise ``Unreachable`` or ``Refused``, and ``Store`` retries."""
+
+    def put(self, key: str, data: bytes) -> None:
+        """Write an object, replacing any that has this key."""
 
     def create(self, key: str, data: bytes) -> bool:
-        """A conditional put: false if the key exists."""
+        """Write an object only if its key is free, and return whether it was."""
 
     def get(self, key: str, most: int) -> bytes:
-        """Raises ``FileNotFoundError``; or ``Damaged``, if it has more than ``most`` bytes."""
+        """Read a whole object.
 
-    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]: ...
+        Raises ``FileNotFoundError`` if it is missing, and ``Damaged`` if it has over ``most``
+        bytes.
+        """
 
-    def size(self, key: str) -> int: ...
+    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Read the bytes ``start:stop`` of an object, for each of ``spans``."""
+
+    def size(self, key: str) -> int:
+        """Return an object's length in bytes."""
 
     def keys(self, folder: str) -> dict[str, str]:
-        """All under it, each with a tag that changes with its contents."""
+        """Return all keys under ``folder``, each with a tag that changes with its contents."""
 
-    def delete(self, keys: Sequence[str]) -> None: ...
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove these objects. It is no error if one is gone already."""
 
 
 class ObjectBucket:
+    """The ``Bucket`` at ``store``, which is a URL, a folder or one of obstore's stores.
+
+    ``options`` go to obstore with a URL, and the secrets among them are kept out of error messages.
+    With ``create``, a missing folder is made.
+    """
+
     def __init__(
         self, store: Any, options: Mapping[str, Any], timeout: float, create: bool = True
     ) -> None:
-        """``store`` is a URL, a folder or one of obstore's stores."""
-        self._secrets = [each for each in _texts(options) if len(each) >= 8]
+        self._secrets = [secret for secret in _secrets_in(options) if len(secret) >= 8]
         with self._errors():
             if not isinstance(store, str):
                 self._store = store
@@ -89,7 +104,7 @@ class ObjectBucket:
             return bytes(found.bytes())
 
     def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        """A few requests at a time, so that a slow link can finish them."""
+        """Read the spans a few requests at a time, so that a slow link can finish each in time."""
         cuts = [
             (number, at, min(at + REQUEST_BYTES, stop))
             for number, (start, stop) in enumerate(spans)
@@ -101,9 +116,9 @@ class ObjectBucket:
             (numbers, starts, stops), cuts = zip(*cuts[:count], strict=True), cuts[count:]
             with self._errors():
                 got = obstore.get_ranges(self._store, key, starts=starts, ends=stops, coalesce=4096)
-            for number, each in zip(numbers, got, strict=True):
-                pieces[number].append(each)
-        return [b"".join(each) for each in pieces]
+            for number, piece in zip(numbers, got, strict=True):
+                pieces[number].append(piece)
+        return [b"".join(of_span) for of_span in pieces]
 
     def size(self, key: str) -> int:
         with self._errors():
@@ -115,7 +130,7 @@ class ObjectBucket:
                 found = obstore.list(self._store, folder).collect()
             except FileNotFoundError as error:  # it is the bucket that is missing
                 raise Refused(self._scrubbed(error)) from None
-        return {each["path"]: f"{each['e_tag']} {each['last_modified']}" for each in found}
+        return {meta["path"]: f"{meta['e_tag']} {meta['last_modified']}" for meta in found}
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._errors(), contextlib.suppress(FileNotFoundError):  # another site was quicker
@@ -123,6 +138,7 @@ class ObjectBucket:
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
+        """Turn obstore's errors into ``Refused`` or ``Unreachable``."""
         final = (
             exceptions.PermissionDeniedError,
             exceptions.UnauthenticatedError,
@@ -139,16 +155,19 @@ class ObjectBucket:
             raise Unreachable(self._scrubbed(error)) from None
 
     def _scrubbed(self, error: Exception) -> str:
-        """A request's query may hold a signature, and a server's reply may repeat a key."""
+        """Return an error's message without secrets.
+
+        A request's query may hold a signature, and a server's reply may repeat a key.
+        """
         text = re.sub(r"\?\S+|<.*", "", str(error).split("\n")[0])
         for secret in self._secrets:
             text = text.replace(secret, "...")
         return text
 
 
-def _texts(options: Mapping[str, Any]) -> Iterator[str]:
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
-            yield from _texts(value)
+            yield from _secrets_in(value)
         elif isinstance(value, str) and re.search("key|secret|token|sas", name, re.IGNORECASE):
             yield value

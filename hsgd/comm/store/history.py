@@ -1,4 +1,7 @@
-"""What a run leaves in the store: its founding, records and snapshots, and their removal."""
+"""What a run leaves in the store: its description, a record of each round, and snapshots.
+
+A site reads these to catch up with the others, and removes them once they are no longer needed.
+"""
 
 from __future__ import annotations
 
@@ -16,22 +19,26 @@ from hsgd.comm.store.presence import PeerTable
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
 
-#: A site that has been gone for so many rounds is forgotten.
+#: The heartbeat of a site that has been gone for this many rounds is removed.
 _FORGOTTEN_AFTER = 1000
 _RECORDS_AT_ONCE = 16
 
 
 class SnapshotIndex(NamedTuple):
-    """Rounds before ``watermark`` are removed. A record found there was written by a site that had
-    slept through that, and counts for nothing.
+    """Which part of a run's history the store still has.
+
+    Attributes:
+        watermark: the rounds before this one have been removed. A record found there was written by
+            a site that slept through the removal, and counts for nothing.
+        snapshots: for each snapshot, the round before which it was taken, newest first.
     """
 
     watermark: int
-    #: The rounds before which they were taken, newest first.
     snapshots: list[int]
 
 
 def read_run(store: Store) -> RunSpec | None:
+    """Read the run's description, or return ``None`` if no site has started a run in this store."""
     if (found := store.read(documents.RUN, dict[str, Any])) is None:
         return None
     if (version := found.get("version")) != documents.VERSION:
@@ -46,6 +53,7 @@ def read_run(store: Store) -> RunSpec | None:
 
 
 def read_record(store: Store, round_: int) -> Record | None:
+    """Read a round's record, or return ``None`` if it is not committed yet or has been removed."""
     record = store.read(key := documents.record_key(round_), Record)
     if record is not None and record.round != round_:
         raise Damaged(f"{key} is damaged: it is of round {record.round}")
@@ -53,6 +61,10 @@ def read_record(store: Store, round_: int) -> Record | None:
 
 
 def require_conditional_puts(store: Store, token: str) -> None:
+    """Create one key twice, and raise ``SyncError`` if the store accepts both.
+
+    The protocol relies on only one site being able to write a round's record.
+    """
     key = f"start/{token}/trial"
     store.create(key, b"first")
     honoured = not store.create(key, b"second")
@@ -65,7 +77,11 @@ def require_conditional_puts(store: Store, token: str) -> None:
 
 
 def found(store: Store, own: RunSpec) -> RunSpec:
-    """The run: ``own``, unless another site was quicker."""
+    """Start a run with the description ``own``, and return the description that the store then has.
+
+    If another site was quicker, that is the other's, and the files uploaded for ``own`` are
+    removed.
+    """
     began = store.clock.now()
     while (run := store.write_once(documents.RUN, own)) is None:
         if store.clock.now() - began > store.timeout:
@@ -77,10 +93,13 @@ def found(store: Store, own: RunSpec) -> RunSpec:
 
 
 class History:
+    """Reads a run's snapshots and records, and removes the old ones."""
+
     def __init__(self, store: Store, run: RunSpec) -> None:
         self._store, self._run, self._peers = store, run, PeerTable(store)
 
     def snapshot_index(self) -> SnapshotIndex:
+        """List the snapshots that can be loaded. The run's first state counts as round 0's."""
         keys = self._store.keys(documents.SNAPSHOTS)
         rounds = [(at, key) for key in keys if (at := documents.round_of(key)) is not None]
         watermark = max((at for at, key in rounds if key.endswith(".floor")), default=0)
@@ -90,6 +109,7 @@ class History:
         )
 
     def snapshot(self, round_: int) -> Snapshot:
+        """Read the document of the snapshot taken before this round, or raise ``Damaged``."""
         key = documents.snapshot_key(round_)
         snapshot = self._store.read(key, Snapshot) if round_ else self._run.start
         if snapshot is None or next_round(snapshot.last) != round_:
@@ -103,16 +123,21 @@ class History:
         load: Callable[[Snapshot], object],
         replay: Callable[[list[Record]], object],
     ) -> Record | None:
-        """From the state after ``last``, if it ``has_state``, to the run's newest record."""
+        """Bring the caller up to date with the run, and return the newest record.
+
+        If the caller ``has_state``, that is the state after ``last``, and the later records are
+        passed to ``replay``. First it must ``load`` a snapshot if it has no state, if its next
+        record has been removed, or if it is two snapshots or more behind. Whenever something turns
+        out to be damaged, it starts over from the newest snapshot that it has not tried.
+        """
         began, faults, tried = self._store.clock.now(), list[str](), set[int]()
         while True:
-            snapshot_index, at = self.snapshot_index(), next_round(last)
-            older = sum(each > at for each in snapshot_index.snapshots)
+            index, at = self.snapshot_index(), next_round(last)
+            newer = sum(taken > at for taken in index.snapshots)
             try:
-                if not has_state or at < snapshot_index.watermark or (older > 1 and not tried):
-                    if (
-                        at := next((e for e in snapshot_index.snapshots if e not in tried), -1)
-                    ) < 0:
+                if not has_state or at < index.watermark or (newer > 1 and not tried):
+                    at = next((taken for taken in index.snapshots if taken not in tried), -1)
+                    if at < 0:
                         raise SyncError(f"no snapshot leads to the present: {'; '.join(faults)}")
                     tried.add(at)
                     load(snapshot := self.snapshot(at))
@@ -131,33 +156,43 @@ class History:
                 has_state, faults = False, [*faults[-2:], str(error)]
 
     def tidy(self, kept_rounds: int, grace: float) -> None:
-        """Remove what is older than the last two snapshots, unless a joining site may need it."""
-        store, peers, snapshot_index = self._store, self._peers, self.snapshot_index()
+        """Remove what is older than the last two snapshots, unless a joining site may need it.
+
+        At least ``kept_rounds`` rounds before the newest snapshot stay. The watermark is written
+        first, so that a site which reads meanwhile can tell a removed round from one that is yet to
+        come.
+        """
+        store, peers, index = self._store, self._peers, self.snapshot_index()
         peers.look()
         heartbeats = peers.heartbeats(peers.authors)
-        if any(e.state == "joining" and not peers.is_gone(n, grace) for n, e in heartbeats.items()):
+        joining = (site for site, heartbeat in heartbeats.items() if heartbeat.state == "joining")
+        if any(not peers.is_gone(site, grace) for site in joining):
             return
-        newest, *older = snapshot_index.snapshots
-        watermark = next((each for each in older if each <= newest - kept_rounds), 0)
-        if watermark <= snapshot_index.watermark:
+        newest, *older = index.snapshots
+        watermark = next((taken for taken in older if taken <= newest - kept_rounds), 0)
+        if watermark <= index.watermark:
             return
         store.put(documents.snapshot_key(watermark, "floor"), b"{}")
-        keys = [key for each in ("rounds", "data", documents.SNAPSHOTS) for key in store.keys(each)]
+        keys = [key for kind in ("rounds", "data", documents.SNAPSHOTS) for key in store.keys(kind)]
         old = [
             key for key in keys if (at := documents.round_of(key)) is not None and at < watermark
         ]
-        if not snapshot_index.watermark:  # the first state, and what founders that died have left
-            old += set(store.keys("start")) - {each.key for each in self._run.base}
+        if not index.watermark:  # the first state, and what founders that died have left
+            old += set(store.keys("start")) - {file.key for file in self._run.base}
         for site, heartbeat in heartbeats.items():
             if heartbeat.round < watermark - _FORGOTTEN_AFTER and peers.is_gone(site, grace):
                 old.append(documents.heartbeat_key(peers.authors[site]))
         store.delete([key for key in old if not key.endswith("/trial")])
 
     def _records_from(self, first: int) -> Iterator[list[Record]]:
-        """Several at a time. Nobody waits for a joining site, so it does not chase the newest."""
+        """Yield the records from round ``first`` on, in batches that are fetched side by side.
+
+        It stops at the first incomplete batch. Nobody waits for a joining site, so that site does
+        not chase the newest record.
+        """
         for start in itertools.count(first, _RECORDS_AT_ONCE):
             rounds = range(start, start + _RECORDS_AT_ONCE)
-            asked = [functools.partial(read_record, self._store, each) for each in rounds]
+            asked = [functools.partial(read_record, self._store, round_) for round_ in rounds]
             if found := list(itertools.takewhile(bool, self._store.clock.together(asked))):
                 yield found
             if len(found) < len(rounds):

@@ -1,4 +1,4 @@
-"""A bucket whose outages are waited out, and whose documents are checked."""
+"""Access to a bucket that waits out its outages, and checks the JSON documents that it reads."""
 
 from __future__ import annotations
 
@@ -20,43 +20,53 @@ MOST_DOCUMENT_BYTES = 64 * 2**20
 
 
 class Store:
-    """Every call raises ``SyncError`` once the store has been away for ``timeout`` seconds."""
+    """A ``Bucket``'s methods with retries, and methods that read and write documents.
+
+    Every call raises ``SyncError`` once the store has been out of reach for ``timeout`` seconds, or
+    at once if the store refuses it.
+
+    Attributes:
+        failed_at: when a request last failed. Another site's silence counts only from then on,
+            since it may have been cut off by the same outage.
+        closed: set it when the site leaves the run, to end all waits and retries.
+        tally: the number of requests of each kind, and the bytes "sent" and "received".
+    """
 
     def __init__(self, bucket: Bucket, timeout: float, clock: Clock | None = None) -> None:
         self.bucket, self.timeout, self.clock = bucket, timeout, clock or Clock()
-        #: When a request last failed. Nobody's silence counts from before then.
         self.failed_at = float("-inf")
         self.closed = False
-        #: Requests by kind, and bytes "sent" and "received".
         self.tally: Counter[str] = Counter()
 
     def put(self, key: str, data: bytes) -> None:
-        self._patiently("put", lambda: self.bucket.put(key, data))
+        self._with_retries("put", lambda: self.bucket.put(key, data))
         self.tally["sent"] += len(data)
 
     def get(self, key: str, most: int) -> bytes:
-        data = self._patiently("get", lambda: self.bucket.get(key, most))
+        data = self._with_retries("get", lambda: self.bucket.get(key, most))
         self.tally["received"] += len(data)
         return data
 
     def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         self.tally["received"] += sum(stop - start for start, stop in spans)
-        return self._patiently("get", lambda: self.bucket.ranges(key, spans))
+        return self._with_retries("get", lambda: self.bucket.ranges(key, spans))
 
     def size(self, key: str) -> int:
-        return self._patiently("get", lambda: self.bucket.size(key))
+        return self._with_retries("get", lambda: self.bucket.size(key))
 
     def keys(self, folder: str) -> dict[str, str]:
-        return self._patiently("list", lambda: self.bucket.keys(folder))
+        return self._with_retries("list", lambda: self.bucket.keys(folder))
 
     def delete(self, keys: Sequence[str]) -> None:
         if keys:
-            self._patiently("delete", lambda: self.bucket.delete(keys))
+            self._with_retries("delete", lambda: self.bucket.delete(keys))
 
     def write(self, key: str, document: object) -> None:
+        """Write a document as JSON, replacing any that has this key."""
         self.put(key, msgspec.json.encode(document))
 
     def read(self, key: str, kind: type[T]) -> T | None:
+        """Read a document, or return ``None`` if it is missing. A bad one raises ``Damaged``."""
         try:
             return msgspec.json.decode(self.get(key, MOST_DOCUMENT_BYTES), type=kind)
         except FileNotFoundError:
@@ -65,26 +75,32 @@ class Store:
             raise Damaged(f"{key} is damaged: {error}") from None
 
     def create(self, key: str, data: bytes) -> bool:
-        return self._patiently("put", lambda: self.bucket.create(key, data))
+        return self._with_retries("put", lambda: self.bucket.create(key, data))
 
     def write_once(self, key: str, document: T) -> T | None:
-        """What the key holds afterwards. A refusal proves little: the reply to this very put may
-        have been lost, and S3 also refuses a put that collides with one which then fails.
+        """Write a document unless the key is taken, and return what the key holds afterwards.
+
+        A refusal proves little: the reply to this very put may have been lost, and S3 also refuses
+        a put that collides with one which then fails. So the key is read back, and may be empty.
         """
         won = self.create(key, msgspec.json.encode(document))
         return document if won else self.read(key, type(document))
 
     def pause(self, waited: float, longest: float) -> None:
-        """Polls get rarer as a wait gets longer, and add a twentieth to it on average."""
+        """Sleep between two polls, for a tenth of the time ``waited`` so far, up to ``longest``.
+
+        Polls thus get rarer as a wait gets longer, and add a twentieth to it on average.
+        """
         self.require_open()
         self.clock.sleep(min(max(waited / 10, 0.01), longest))
 
     def require_open(self) -> None:
+        """Raise ``SyncError`` if the site has left the run or the main thread has ended."""
         if self.closed or not threading.main_thread().is_alive():
             raise SyncError("this site has left the run")
 
-    def _patiently(self, kind: str, request: Callable[[], T]) -> T:
-        began, said = self.clock.now(), False
+    def _with_retries(self, kind: str, request: Callable[[], T]) -> T:
+        began, warned = self.clock.now(), False
         while True:
             self.tally[kind] += 1
             try:
@@ -96,7 +112,7 @@ class Store:
                 if (waited := self.failed_at - began) > self.timeout:
                     message = f"the store has been out of reach for {self.timeout:g} s: {error}"
                     raise SyncError(message) from None
-                if waited > min(5, self.timeout / 4) and not said:
-                    said = True
+                if waited > min(5, self.timeout / 4) and not warned:
+                    warned = True
                     _log.warning("the store is out of reach, and this site waits: %s", error)
                 self.pause(4 * waited, 2.0)
