@@ -1,1 +1,1 @@
-"""A model's tensors as flat chunks and back, and its optimizer's state."""
+"""Finds a model's tensors and its optimizer's state, reads them as flat chunks, and writes back."""

@@ -1,4 +1,8 @@
-"""The local workers' models, as the engine and its observers see them."""
+"""The local workers' models, as the engine and its observers see them.
+
+Most tensors here have a leading axis with a row for each local worker. Its length is 1 on a rank,
+and the number of workers in a simulation.
+"""
 
 from __future__ import annotations
 
@@ -26,80 +30,104 @@ class Shard(NamedTuple):
     """A parameter's or gradient's local values, with a leading axis of local workers."""
 
     values: Tensor
-    #: The process groups over which the rest of the tensor is spread.
+    #: The rest of the tensor is sharded over these process groups.
     spread_over: tuple[dist.ProcessGroup, ...] = ()
 
 
 class _Widened(NamedTuple):
-    #: What rounds work on: the master copy or, where that will not do, a stand-in.
+    """One parameter at full precision.
+
+    Attributes:
+        values: what rounds work on. That is the master copy or, where no single one has the right
+            dtype and device, a temporary tensor.
+        copies: each learner's master copies of the parameter.
+    """
+
     values: Tensor
-    #: By learner.
     copies: list[list[Tensor]]
     parameter: Tensor
 
 
 class Replicas(abc.ABC):
+    """Gives rounds the tensors of the local workers' models. A rank and the simulator subclass it.
+
+    Attributes:
+        synced: which parameters take part in rounds.
+        buffers: the model's buffers, each with the rule that rounds apply to it.
+        masters: finds the copies of the weights that an optimizer keeps in its state.
+    """
+
     def __init__(self, model: nn.Module | None, buffers: BufferRules) -> None:
         self.model, self.buffers, self.masters = model, buffers, Masters()
         self.synced = SyncedParameters(self.listed())
         self._known: tuple[object, Payload] = None, Payload()
-        #: At full precision, by slot.
+        #: Inside ``at_full_precision``, this has the widened parameters by slot.
         self._wide: dict[int, _Widened] | None = None
 
     @abc.abstractmethod
     def listed(self) -> list[Tensor]:
-        """The optimizer's parameters that have a mean."""
+        """Return the optimizer's parameters that can be averaged, each once and in its order."""
 
     @abc.abstractmethod
-    def learners(self) -> Sequence[Learner]: ...
+    def learners(self) -> Sequence[Learner]:
+        """Return the inner optimizers, each with the local workers that it steps."""
 
     @abc.abstractmethod
     def stacked(self, values: Tensor) -> Tensor:
-        """With a leading axis of local workers."""
+        """Return a view of ``values`` that has the leading axis of local workers."""
 
     @abc.abstractmethod
     def holder_of(self, tensor: Tensor) -> Tensor:
-        """What holds the workers' values of one of ``model``'s tensors."""
+        """Return the tensor that has all local workers' values of one of ``model``'s tensors."""
 
     @abc.abstractmethod
     def weights(self) -> list[Shard]:
-        """The listed parameters."""
+        """Return the local values of the ``listed`` parameters."""
 
     @abc.abstractmethod
     def gradients(self) -> list[Shard]:
-        """Their gradients; zero where there is none."""
+        """Return the ``listed`` parameters' local gradients, with zeros where there is none."""
 
     def shard_groups(self) -> list[dist.ProcessGroup]:
-        """The groups over which one worker is spread."""
+        """Return the process groups over which one worker's model is sharded."""
         return []
 
     def splits_of(self, tensors: Sequence[Tensor]) -> list[list[int | None]]:
-        """For each of ``shard_groups``, the dimension in which it splits each tensor, if any."""
+        """Return for each tensor the dimension in which each of ``shard_groups`` splits it, or
+        ``None`` for a group that does not.
+        """
         return [[] for _ in tensors]
 
     @property
     def device(self) -> torch.device:
+        """The device of the first parameter."""
         return self.listed()[0].device
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_known": (None, Payload())}
 
     def view(self, parameter: Tensor) -> Tensor:
+        """Return a real view of a parameter's local values, with the leading axis of workers."""
         return self.stacked(as_real(local_view(parameter)))
 
     def payload(self) -> Payload:
-        """Views of all that a round combines."""
+        """Return views of all that a round combines: the synced parameters, and the buffers.
+
+        It looks the tensors up anew at each call, since users rebind, add and unfreeze them.
+        """
         synced, wide = self.synced, self._wide or {}
         synced.follow(listed := self.listed())
         synced.look_for_thaw()
         buffers = [
-            (e.rule, e.name, self.holder_of(e.tensor)) for e in self.buffers if e.rule in RULES
+            (rule, name, self.holder_of(tensor))
+            for name, tensor, rule in self.buffers
+            if rule in RULES
         ]
-        tensors = [*listed, *(tensor for *_, tensor in buffers), *(e.values for e in wide.values())]
+        tensors = [*listed, *(tensor for *_, tensor in buffers), *(w.values for w in wide.values())]
         # Views of thousands of tensors take longer to make than to average, so they are kept.
         # They hold on to their memory: an address that matches cannot have been reused.
         places = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in map(local_tensor, tensors)]
-        key = places, synced.positions, synced.moving(), [each[:2] for each in buffers], [*wide]
+        key = places, synced.positions, synced.moving(), [entry[:2] for entry in buffers], [*wide]
         if key != self._known[0]:
             with torch.inference_mode(False):
                 self._known = key, self._assembled(listed, buffers)
@@ -107,7 +135,11 @@ class Replicas(abc.ABC):
 
     @contextlib.contextmanager
     def at_full_precision(self) -> Iterator[None]:
-        """Inside ``with``, the payload holds the master copies. The parameters then follow them."""
+        """Make the payload use the optimizer's master copies inside ``with``.
+
+        At the end, the parameters are rounded from those. Otherwise the optimizer's next step would
+        overwrite what a round has done. It may be nested.
+        """
         if self._wide is not None:
             yield
             return
@@ -119,10 +151,13 @@ class Replicas(abc.ABC):
             self._wide = None
 
     def widen(self) -> None:
-        """Again, inside ``at_full_precision``, if the roster has changed."""
+        """Find the master copies, and choose the tensor that rounds use for each parameter.
+
+        Call it again inside ``at_full_precision`` if the set of synced parameters has changed.
+        """
         self._narrow()
         self._wide, synced, learners = {}, self.synced, self.learners()
-        if not synced.precision and not any(each.may_hold_weights for each in learners):
+        if not synced.precision and not any(learner.may_hold_weights for learner in learners):
             return
         synced.follow(self.listed())
         slots, enrolled, found = synced.moving(), synced.enrolled, []
@@ -130,11 +165,11 @@ class Replicas(abc.ABC):
             listed = learner.listed()
             wanted = [listed[synced.positions[slot]] for slot in slots]
             held = self.masters.find(learner, wanted)
-            found.append([[*map(learner.view, held.get(id(each), ()))] for each in wanted])
+            found.append([[*map(learner.view, held.get(id(tensor), ()))] for tensor in wanted])
         if not synced.precision and not any(map(any, found)):
             return
         for slot, *copies in zip(slots, *found, strict=True):
-            widest = max((each[0].itemsize for each in copies if each), default=0)
+            widest = max((held[0].itemsize for held in copies if held), default=0)
             synced.precision = max(synced.precision, widest * (widest > enrolled[slot].itemsize))
         for slot, *copies in zip(slots, *found, strict=True):
             own = self.view(enrolled[slot])
@@ -145,24 +180,29 @@ class Replicas(abc.ABC):
                 self._wide[slot] = _Widened(first, copies, own)
             elif dtype != own.dtype or any(copies):
                 self._wide[slot] = _Widened(stand_in := own.to(dtype, copy=True), copies, own)
-                for learner, each in zip(learners, copies, strict=True):
-                    stand_in[learner.rows] = each[0] if each else own[learner.rows]
+                for learner, masters in zip(learners, copies, strict=True):
+                    stand_in[learner.rows] = masters[0] if masters else own[learner.rows]
 
     def written(self) -> list[Tensor]:
-        """At full precision: the moving parameters, and their master copies."""
+        """Return what a round may write to: the moving parameters and their master copies.
+
+        Call it inside ``at_full_precision``.
+        """
         enrolled, wide = self.synced.enrolled, (self._wide or {}).values()
-        copies = [each for widened in wide for own in widened.copies for each in own]
+        copies = [copy for widened in wide for own in widened.copies for copy in own]
         return [self.view(enrolled[slot]) for slot in self.synced.moving()] + copies
 
     def moments(self, row: int) -> dict[str, Tensor]:
-        """One learner's, but for master copies."""
+        """Return the optimizer moments of the ``row``-th learner by name, without master copies."""
         held = (self._wide or {}).values()
-        copies = {each.data_ptr() for widened in held for each in widened.copies[row]}
+        copies = {copy.data_ptr() for widened in held for copy in widened.copies[row]}
         found = self.learners()[row].moments(self.synced.positions)
-        return {name: each for name, each in found.items() if each.data_ptr() not in copies}
+        return {name: moment for name, moment in found.items() if moment.data_ptr() not in copies}
 
     def renew(self, rows: Rows | None = None) -> None:
-        """What the model derives from weights that a round has changed."""
+        """Update what the model derives from weights that a round has changed, which is the
+        singular vectors of its spectral norms.
+        """
 
         def values(tensor: Tensor) -> Tensor | None:
             holder = self.holder_of(tensor)
@@ -173,28 +213,29 @@ class Replicas(abc.ABC):
             renew_spectral_norms(self.model, values, slice(None) if rows is None else rows.index)
 
     def _narrow(self) -> None:
+        """Copy the full-precision values to the parameters and to all their master copies."""
         for values, copies, parameter in (self._wide or {}).values():
             parameter.copy_(values)
             for learner, own in zip(self.learners(), copies, strict=True):
-                for each in own:
-                    each.copy_(values[learner.rows])  # free, if it is the same
+                for master in own:
+                    master.copy_(values[learner.rows])  # free, if it is the same
 
     def _assembled(self, listed: list[Tensor], buffers: list[tuple[str, str, Tensor]]) -> Payload:
         wide, enrolled = self._wide or {}, enumerate(self.synced.enrolled)
-        views = [wide[slot].values if slot in wide else self.view(each) for slot, each in enrolled]
+        views = [wide[slot].values if slot in wide else self.view(p) for slot, p in enrolled]
         payload = Payload([views[slot] for slot in self.synced.moving()], parameters=views)
         for rule, name, tensor in buffers:
             # By way of .data: autograd may hold them for a backward pass, which does not read them.
             for at, part in enumerate(plain_parts(tensor)):
                 getattr(payload, rule).append(values := self.stacked(as_real(part.data)))
                 payload.buffers[f"{rule}/{name}" + f"/{at}" * bool(at)] = values
-        forms = [(each.dtype, *each.shape) for each in (*listed, *payload.buffers.values())]
+        forms = [(t.dtype, *t.shape) for t in (*listed, *payload.buffers.values())]
         payload.layout = zlib.crc32(repr([forms, [rule for rule, *_ in buffers]]).encode())
         return payload
 
 
 def size_of(replicas: Replicas) -> tuple[int, int]:
-    """The values and bytes of the parameters that one local worker sends."""
+    """Return how many values, and how many bytes, one local worker's moving parameters have."""
     enrolled = replicas.synced.enrolled
     tensors = [replicas.view(enrolled[slot])[0] for slot in replicas.synced.moving()]
-    return sum(each.numel() for each in tensors), sum(each.nbytes for each in tensors)
+    return sum(tensor.numel() for tensor in tensors), sum(tensor.nbytes for tensor in tensors)

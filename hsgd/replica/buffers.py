@@ -17,21 +17,31 @@ _ITERATIONS, _STALE = 15, 1.02
 
 
 class Buffer(NamedTuple):
+    """One of a model's buffers, and what rounds do with it.
+
+    Attributes:
+        rule: one of ``payload.RULES`` if rounds combine it. Otherwise it is "local", "frozen", or
+            "passing" for a buffer that is not part of the state dict.
+    """
+
     name: str
     tensor: Tensor
-    #: One of ``Payload``'s, or "local", "frozen", or "passing" if it is not part of the state.
     rule: str
 
 
 class BufferRules:
-    """``chosen`` has shell patterns for a name or its end. The last that matches counts."""
+    """Iterates over a model's buffers, and gives each its rule.
+
+    ``chosen`` is the user's ``buffers`` argument. Its keys are shell patterns for a buffer's name
+    or for the end of it, and the last one that matches counts.
+    """
 
     def __init__(self, model: nn.Module | None, chosen: Mapping[str, BufferRule] | None) -> None:
         if not isinstance(chosen, Mapping | None):
             raise TypeError(f"buffers must be a dict from names to rules, got {chosen!r}")
         self._model, self._chosen = model, dict(chosen or {})
         self._rules: dict[tuple[str, torch.dtype], str] = {}
-        #: Those that start out non-finite, such as attention masks, are that way on purpose.
+        #: These buffers, such as attention masks, start out non-finite and are so on purpose.
         self.masks: set[str] = set()
         names = [] if model is None else [name for name, *_ in buffers_of(model)]
         for pattern, rule in self._chosen.items():
@@ -43,7 +53,7 @@ class BufferRules:
             pass
 
     def __iter__(self) -> Iterator[Buffer]:
-        """Looked up each time, since users rebind them."""
+        """Look the buffers up anew each time, since users rebind them."""
         seen: set[int] = set()
         for name, module, own, persistent in () if self._model is None else buffers_of(self._model):
             tensor = getattr(module, own)
@@ -59,8 +69,11 @@ class BufferRules:
                 seen.update([id(tensor)] * (rule != "passing"))
 
     def remember_masks(self) -> None:
-        floats = (each for each in self if each.rule != "passing" and has_mean(each.tensor))
-        self.masks = {e.name for e in floats if not local_view(e.tensor).isfinite().all()}
+        """Note which buffers are non-finite at the start, so that they never count as broken."""
+        floats = (buffer for buffer in self if buffer.rule != "passing" and has_mean(buffer.tensor))
+        self.masks = {
+            buffer.name for buffer in floats if not local_view(buffer.tensor).isfinite().all()
+        }
 
     def _rule(self, name: str, module: nn.Module, own: str, persistent: bool) -> str:
         tensor = getattr(module, own)
@@ -80,8 +93,11 @@ class BufferRules:
 def renew_spectral_norms(
     model: nn.Module, stacked: Callable[[Tensor], Tensor | None], rows: slice | Tensor = slice(None)
 ) -> None:
-    """One worker's singular vectors may not suit the mean of the weights, and evaluation would
-    divide by too small a norm. ``stacked`` gives a tensor's values with a leading axis of workers.
+    """Recompute the singular vectors of the model's spectral norms after its weights were averaged.
+
+    One worker's vectors may not suit the mean of the weights, and evaluation would then divide by
+    too small a norm. ``stacked`` gives a tensor's values with a leading axis of workers, or
+    ``None`` to leave that layer alone.
     """
     for *tensors, dim in spectral_norms(model).values():
         weight, u, v = map(stacked, tensors)
@@ -90,7 +106,10 @@ def renew_spectral_norms(
 
 
 def singular_vectors(weight: Tensor, u: Tensor, v: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """By the power method. Vectors that are about right stay as they are."""
+    """Return each worker's leading singular vectors, by the power method from ``u`` and ``v``.
+
+    Vectors that are about right already stay as they are.
+    """
     with torch.autocast(weight.device.type, enabled=False):
         wide = torch.promote_types(weight.dtype, torch.float32)
         matrix = weight.movedim(dim + 1, 1).flatten(2).to(wide)

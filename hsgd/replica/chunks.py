@@ -1,4 +1,7 @@
-"""Tensors as one flat run of values, cut into chunks. Each has a leading axis of local workers."""
+"""Treating a list of tensors as one flat run of values that is cut into chunks, without copying it.
+
+Every tensor here has a leading axis of local workers.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ WHOLE_WRITE_BYTES = 64 * 2**20
 
 
 class Rows:
-    """Some of the local workers, in a given order."""
+    """Selects some of the local workers, in a given order, along a tensor's leading axis."""
 
     def __init__(self, rows: Sequence[int]) -> None:
         self.rows = list(rows)
@@ -31,14 +34,17 @@ class Rows:
         return len(self.rows)
 
     def are_all_of(self, stacked: Tensor) -> bool:
+        """Return whether these are all of the tensor's rows, in their own order."""
         return self._is_run and len(self.rows) == stacked.shape[0]
 
     def of(self, stacked: Tensor) -> Tensor:
-        """A view if they are consecutive. So ``put`` back whatever is changed."""
+        """Return these rows of a tensor. That is a view only if they are consecutive, so ``put``
+        back whatever is changed.
+        """
         return stacked if self.are_all_of(stacked) else stacked[self.index]
 
     def put(self, stacked: Tensor, values: Tensor, add: bool = False) -> None:
-        """One row of ``values`` stands for all."""
+        """Write or ``add`` ``values`` to these rows. A single row of values is used for all."""
         if add:
             values = self.of(stacked).add_(values.to(stacked.device))
         if values is not stacked:
@@ -46,23 +52,29 @@ class Rows:
 
 
 class Chunk:
-    """Views of the tensors that make up a stretch. A number stands for so much padding."""
+    """Views of the parts of tensors that make up one chunk. An integer part is that much padding.
+
+    Attributes:
+        pieces: the views, without the padding.
+        finished: how many of the first pieces belong to tensors that end in this chunk.
+    """
 
     def __init__(self, parts: Sequence[Tensor | int], finished: int) -> None:
-        self._sizes = [e if isinstance(e, int) else e.numel() // e.shape[0] for e in parts]
+        self._sizes = [p if isinstance(p, int) else p.numel() // p.shape[0] for p in parts]
         self._parts = parts
-        #: Whether each part is a piece of two dimensions, and so like its slot.
-        self._plain = all(isinstance(each, Tensor) and each.dim() == 2 for each in parts)
-        self.pieces = [each for each in parts if isinstance(each, Tensor)]
-        #: So many of the pieces belong to tensors that end in this chunk.
+        self._all_2d = all(isinstance(part, Tensor) and part.dim() == 2 for part in parts)
+        self.pieces = [part for part in parts if isinstance(part, Tensor)]
         self.finished = finished
-        kinds = {(each.dtype, each.device, each.dim()) for each in self.pieces}
+        kinds = {(piece.dtype, piece.device, piece.dim()) for piece in self.pieces}
         self._flat_kind = (
             kinds.pop() if len(kinds) == 1 and len(parts) == len(self.pieces) else None
         )
 
     def read(self, rows: Rows, form: Form, empty: Callable[[int, Form], Tensor]) -> Tensor:
-        """As (rows, size). Where that takes no copy it is a view, so do not write to it."""
+        """Return the values as (rows, size), in space from ``empty`` if they must be copied.
+
+        Otherwise the result is a view of the model, so do not write to it.
+        """
         if self._flat_kind != (form.dtype, form.device, 2):
             return self.read_into(rows, empty(len(rows), form))
         if len(self.pieces) == 1:
@@ -70,15 +82,16 @@ class Chunk:
         return torch.cat(self._rows_of_pieces(rows), dim=1, out=empty(len(rows), form))
 
     def read_into(self, rows: Rows, out: Tensor) -> Tensor:
+        """Copy the chunk's values to ``out``, with zeros for the padding, and return that."""
         if len(self.pieces) < len(self._parts):
             out.zero_()
         copy_each(self.slots(out), self._rows_of_pieces(rows))
         return out
 
     def slots(self, values: Tensor) -> list[Tensor]:
-        """Views of (rows, size), one like each piece."""
+        """Split ``values``, of shape (rows, size), into views that are shaped like the pieces."""
         slots = values.split_with_sizes(self._sizes, 1) if len(self._sizes) > 1 else [values]
-        if self._plain:
+        if self._all_2d:
             return list(slots)
         return [
             slot if part.dim() == 2 else slot.view(-1, *part.shape[1:])
@@ -87,6 +100,7 @@ class Chunk:
         ]
 
     def write(self, rows: Rows, values: Tensor, add: bool = False) -> None:
+        """Write or ``add`` ``values``, of shape (rows, size), to the tensors."""
         _write(rows, self.pieces, self.slots(values), add)
 
     def _rows_of_pieces(self, rows: Rows) -> list[Tensor]:
@@ -94,10 +108,11 @@ class Chunk:
 
 
 class Writer:
-    """Takes chunks in order. A failure between them leaves each tensor old or finished.
+    """Writes a round's results to the tensors, each only once all of its result has arrived.
 
-    It writes nothing before the ``first_write``-th chunk. Where tensors share memory that must be
-    the last, or a later read would see an earlier result.
+    So a failure between two chunks leaves each tensor either old or finished, unless it is larger
+    than ``WHOLE_WRITE_BYTES``. Nothing is written before the ``first_write``-th chunk. Where
+    tensors share memory that must be the last chunk, or a later read would see an earlier result.
     """
 
     def __init__(self, rows: Rows, first_write: int = 0) -> None:
@@ -107,13 +122,14 @@ class Writer:
         self._bytes = 0
 
     def write(self, chunk: Chunk, values: Tensor) -> None:
+        """Take the result for the next chunk. ``values`` may be kept, and so must not change."""
         self._waiting -= 1
         slots, done = chunk.slots(values), chunk.finished * (self._waiting <= 0)
         if done:
             self._flush(chunk.pieces[:done], slots[:done])
         self._pieces += chunk.pieces[done:]
         self._slots += slots[done:]
-        self._bytes += sum(each.numel() for each in slots[done:]) * max(values.itemsize, 4)
+        self._bytes += sum(slot.numel() for slot in slots[done:]) * max(values.itemsize, 4)
         if self._bytes >= WHOLE_WRITE_BYTES and self._waiting <= 0:
             self._flush([], [])
 
@@ -132,15 +148,18 @@ def _write(rows: Rows, pieces: list[Tensor], slots: list[Tensor], add: bool) -> 
 
 
 def starts_of(sizes: Sequence[int], unit: int) -> list[int]:
-    """Where each tensor begins if that is at a multiple of ``unit``, and where the last ends."""
+    """Return where each tensor begins, padded to a multiple of ``unit``, and then the total."""
     return [0, *accumulate(-(-size // unit) * unit for size in sizes)]
 
 
 def cut(
     tensors: Sequence[Tensor], assignments: Sequence[ChunkAssignment], unit: int = 1
 ) -> list[Chunk]:
-    """A chunk for each seat. Together they hold each value once."""
-    sizes = [each.numel() // each.shape[0] for each in tensors]
+    """Return the ``Chunk`` of each assignment, with every tensor padded to a multiple of ``unit``.
+
+    Together the chunks hold each value once.
+    """
+    sizes = [tensor.numel() // tensor.shape[0] for tensor in tensors]
     starts, chunks = starts_of(sizes, unit), []
     for start, stop, *_ in assignments:
         parts: list[Tensor | int] = []
@@ -157,7 +176,10 @@ def cut(
 
 
 def cut_evenly(sizes: Sequence[int], parts: int) -> list[range]:
-    """Runs of about equal total size. None is empty while there are enough sizes."""
+    """Divide ``sizes`` into ``parts`` consecutive runs with about equal totals, as for fragments.
+
+    No run is empty while there are enough sizes.
+    """
     totals, cuts = [0, *accumulate(sizes)], [0]
     for part in range(1, parts):
         first = min(cuts[-1] + 1, len(sizes))
@@ -168,7 +190,7 @@ def cut_evenly(sizes: Sequence[int], parts: int) -> list[range]:
 
 
 def _views_of_range(stacked: Tensor, start: int, stop: int) -> list[Tensor]:
-    """Of each worker's values ``start:stop`` in row-major order, whatever the strides."""
+    """Return views of each worker's values ``start:stop`` in row-major order, for any strides."""
     if stacked[0].is_contiguous():
         return [stacked.view(len(stacked), -1)[:, start:stop]]
     if any(

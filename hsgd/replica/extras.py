@@ -1,6 +1,7 @@
-"""Buffers and the inner optimizer's moments. Under level options they get the plain mean.
+"""What a round carries besides parameters: buffers, and the inner optimizer's moments.
 
-Their names are stored with a round in flight, and begin with their rule or with "state".
+These get the plain mean even on a level with options. Their names are stored with a round in
+flight. A buffer's name begins with its rule, and a moment's is "state/<slot>/<key>".
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ from hsgd.replica.base import Replicas
 from hsgd.replica.chunks import Rows
 from hsgd.replica.payload import RULES, Payload
 
-#: A tensor with a leading axis of local workers, or each one's row by its number.
+#: This is a tensor with a leading axis of local workers, or a mapping from row number to row.
 Stacked = Tensor | Mapping[int, Tensor]
 
 
 def moments(replicas: Replicas, rows: Rows) -> dict[str, Stacked]:
-    """Those that all of these local workers hold."""
+    """Return by name the optimizer moments that all of these local workers have."""
     if len(replicas.learners()) == 1:
         return dict(replicas.moments(0))
     held = {row: replicas.moments(row) for row in rows.rows}
@@ -28,18 +29,19 @@ def moments(replicas: Replicas, rows: Rows) -> dict[str, Stacked]:
 
 
 def parameter_of(name: str) -> int | None:
-    """``None`` for a buffer."""
+    """Return the slot of the parameter that a moment belongs to, or ``None`` for a buffer."""
     return int(name.split("/")[1]) if name.startswith("state/") else None
 
 
 def read(stacked: Stacked, rows: Rows) -> Tensor:
-    """A view where that is possible. So ``write`` back whatever is changed."""
+    """Return these rows as one tensor. It may be a copy, so ``write`` back what is changed."""
     if isinstance(stacked, Tensor):
         return rows.of(stacked)
     return torch.cat([stacked[row] for row in rows.rows])
 
 
 def write(stacked: Stacked, rows: Rows, values: Tensor) -> None:
+    """Write ``values`` to these rows."""
     if isinstance(stacked, Tensor):
         rows.put(stacked, values)
     else:
@@ -48,6 +50,7 @@ def write(stacked: Stacked, rows: Rows, values: Tensor) -> None:
 
 
 def as_payload(tensors: Mapping[str, Tensor]) -> Payload:
+    """Sort named buffers and moments into a ``Payload`` by their rules. Moments get the mean."""
     payload = Payload()
     for name, tensor in tensors.items():
         rule = name.partition("/")[0]

@@ -23,24 +23,29 @@ class Learner(NamedTuple):
 
     optimizer: optim.Optimizer
     rows: slice = slice(0, 1)
-    #: Whether its tensors have the leading axis of workers already.
+    #: This is true if its tensors have the leading axis of workers already.
     stacked: bool = False
 
     @property
     def may_hold_weights(self) -> bool:
-        return any(each.state and not is_stock(each) for each in members_of(self.optimizer))
+        """Whether it may keep master copies, which only an optimizer from outside torch does."""
+        return any(member.state and not is_stock(member) for member in members_of(self.optimizer))
 
     def listed(self) -> list[Tensor]:
-        """Its parameters that have a mean, each once."""
+        """Return its parameters that can be averaged, each once."""
         distinct = {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
-        return [each for each in distinct.values() if has_mean(each)]
+        return [parameter for parameter in distinct.values() if has_mean(parameter)]
 
     def view(self, tensor: Tensor) -> Tensor:
+        """Return a real view of a tensor's local values, with the leading axis of workers."""
         values = as_real(local_view(tensor))
         return values if self.stacked else values.unsqueeze(0)
 
     def moments(self, positions: Sequence[int]) -> dict[str, Tensor]:
-        """Views of the floating state that is shaped like its parameter, named by its slot."""
+        """Return views of the floating-point state that is shaped like its parameter.
+
+        ``positions`` gives each slot's place in ``listed``, and names are "state/<slot>/<key>".
+        """
         listed, state = self.listed(), self.optimizer.state
         return {
             f"state/{index}/{key}": self.view(value)
@@ -55,10 +60,11 @@ class Learner(NamedTuple):
 
 
 def is_stock(optimizer: optim.Optimizer) -> bool:
-    """Whether torch's own code takes the step, which holds no weights of its own."""
+    """Return whether torch's own code takes the step. That code keeps no weights of its own."""
     return type(optimizer).step.__module__.startswith("torch.")
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Return whether the step is known to treat each element alone, so that it can be sharded."""
     hooked = hooks_of(optimizer, "step", "pre") or hooks_of(optimizer, "step", "post")
     return type(optimizer) in _ELEMENTWISE and not hooked

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,14 +21,21 @@ _MASTER = re.compile("master|fp32|float32|main_param")
 
 
 class Masters:
+    """Recognises master copies in an optimizer's state."""
+
     def __init__(self) -> None:
-        #: Keys of the state that have been seen to hold the weights.
+        #: These keys of the state have been seen to hold the weights.
         self.keys: set[object] = set()
 
     def find(self, learner: Learner, wanted: Sequence[Tensor]) -> dict[int, list[Tensor]]:
-        """By the id of each of the ``wanted`` parameters that has any, the widest first."""
+        """Return the master copies of the ``wanted`` parameters, the widest first.
+
+        The result is keyed by a parameter's id, and leaves out those that have none.
+        """
         found: dict[int, list[Tensor]] = {}
-        for optimizer in (each for each in members_of(learner.optimizer) if not is_stock(each)):
+        for optimizer in (
+            member for member in members_of(learner.optimizer) if not is_stock(member)
+        ):
             by_key: dict[object, list[tuple[Tensor, Tensor]]] = {}
             for parameter in wanted:
                 for key, value in optimizer.state.get(parameter, {}).items():
@@ -43,18 +49,21 @@ class Masters:
                 for parameter, value in pairs if key in self.keys else ():
                     if holds(parameter, value):
                         found.setdefault(id(parameter), []).append(value)
-        return {key: sorted(each, key=lambda e: -e.itemsize) for key, each in found.items()}
+        return {key: sorted(held, key=lambda copy: -copy.itemsize) for key, held in found.items()}
 
 
 def holds(parameter: Tensor, copy: Tensor) -> bool:
-    """To the last place, which stochastic rounding may miss."""
+    """Return whether ``copy`` has the parameter's values.
+
+    A wider copy may differ by the parameter's last place, which stochastic rounding may miss.
+    """
     narrow, wide = local_view(parameter), local_view(copy)
-    about = torch.finfo(narrow.dtype)
-    slack = about.eps * (wide.dtype != narrow.dtype)
-    return torch.allclose(narrow.to(wide), wide, slack, slack * about.tiny, equal_nan=True)
+    info = torch.finfo(narrow.dtype)
+    slack = info.eps * (wide.dtype != narrow.dtype)
+    return torch.allclose(narrow.to(wide), wide, slack, slack * info.tiny, equal_nan=True)
 
 
-def _could_hold(key: object, value: Any, parameter: Tensor) -> bool:
+def _could_hold(key: object, value: object, parameter: Tensor) -> bool:
     return (
         isinstance(value, Tensor)
         and (value.shape, value.layout) == (parameter.shape, torch.strided)

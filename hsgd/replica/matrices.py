@@ -1,4 +1,4 @@
-"""Which of a model's parameters are hidden matrices."""
+"""Finding a model's hidden matrices, which are the parameters that a flat spectrum applies to."""
 
 from __future__ import annotations
 
@@ -13,36 +13,47 @@ from hsgd._torch import Convolution
 def hidden_matrices(
     model: nn.Module | None, listed: Sequence[Tensor], patterns: Sequence[str] | None = None
 ) -> list[Tensor]:
-    """Maps from one hidden layer to another. The rows of a table of embeddings, and of the first
-    and last layers, belong to single inputs or outputs, and a flat spectrum would mix them.
+    """Return the weights that map one hidden layer to another, or those that ``patterns`` name.
+
+    Tables of embeddings and the first and last layers are left out. Their rows belong to single
+    inputs or outputs, and a flat spectrum would mix them. With no ``model``, it goes by the shapes
+    of the ``listed`` parameters.
     """
     if patterns is not None:
         return _matching(model, patterns)
     if model is None:
-        layers = [(each, each.dim() in (2, 4)) for each in listed if each.dim() > 1]
+        layers = [(weight, weight.dim() in (2, 4)) for weight in listed if weight.dim() > 1]
     else:
         tables = nn.Embedding, nn.EmbeddingBag
-        looked_up = {id(each.weight) for each in model.modules() if isinstance(each, tables)}
+        looked_up = {id(table.weight) for table in model.modules() if isinstance(table, tables)}
         layers = [
-            (each, id(each) not in looked_up and getattr(module, "groups", 1) == 1)
+            (weight, id(weight) not in looked_up and getattr(module, "groups", 1) == 1)
             for module in model.modules()
-            for name, each in module.named_parameters(recurse=False)
+            for name, weight in module.named_parameters(recurse=False)
             if "weight" in name and "Norm" not in type(module).__name__
-            if each.dim() == 2 or (each.dim() > 2 and isinstance(module, Convolution))
+            if weight.dim() == 2 or (weight.dim() > 2 and isinstance(module, Convolution))
         ]
-    ends = {id(each) for each, _ in layers[:1] + layers[-1:]}
-    return [each for each, fit in layers if fit and id(each) not in ends and not each.is_complex()]
+    ends = {id(weight) for weight, _ in layers[:1] + layers[-1:]}
+    return [
+        weight
+        for weight, fit in layers
+        if fit and id(weight) not in ends and not weight.is_complex()
+    ]
 
 
 def _matching(model: nn.Module | None, patterns: Sequence[str]) -> list[Tensor]:
     if model is None:
         raise ValueError("FlatSpectrum(matrices=...) goes by names, and so needs model=")
     named = {
-        name.replace("_orig_mod.", ""): each
-        for name, each in model.named_parameters()
-        if each.dim() > 1 and not each.is_complex()
+        name.replace("_orig_mod.", ""): parameter
+        for name, parameter in model.named_parameters()
+        if parameter.dim() > 1 and not parameter.is_complex()
     }
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in named):
             raise ValueError(f"matrices: {pattern!r} matches none of model's, {list(named)[:8]}")
-    return [each for name, each in named.items() if any(fnmatchcase(name, p) for p in patterns)]
+    return [
+        parameter
+        for name, parameter in named.items()
+        if any(fnmatchcase(name, p) for p in patterns)
+    ]

@@ -23,7 +23,7 @@ RULES = "mean", "mean_with_infinities", "one", "first"
 
 
 class Kind(NamedTuple):
-    """Tensors that travel together, as one flat run."""
+    """Tensors with the same rule, dtype and device, which travel together as one flat run."""
 
     rule: str
     form: Form
@@ -32,48 +32,58 @@ class Kind(NamedTuple):
 
 @dataclass(eq=False)
 class Payload:
-    """Tensors to combine in place. Each has a leading axis of local workers."""
+    """The tensors that a round combines in place. Each has a leading axis of local workers.
+
+    Attributes:
+        mean: these are averaged.
+        mean_with_infinities: these are averaged too, but may be infinite on purpose in places, as
+            an attention mask is.
+        one: these get the values of the group's first worker that is not left out of the means.
+        first: these get the values of the group's first worker, and may have any dtype.
+        parameters: in a model's payload, its parameters by slot, including those that rest.
+        buffers: in a model's payload, its buffers under names of the form "<rule>/<name>".
+        layout: a checksum of the shapes and dtypes, which members compare in the handshake.
+    """
 
     mean: list[Tensor] = field(default_factory=list)
-    #: Also averaged, but infinite on purpose in places, as an attention mask is.
     mean_with_infinities: list[Tensor] = field(default_factory=list)
-    #: Set to the value of the group's first worker that is not left out of the means.
     one: list[Tensor] = field(default_factory=list)
-    #: Set to the value of the group's first worker. Of any dtype.
     first: list[Tensor] = field(default_factory=list)
-    #: Of a model's: its parameters by slot, also those that rest, and its buffers by rule and name.
     parameters: list[Tensor] = field(default_factory=list)
     buffers: dict[str, Tensor] = field(default_factory=dict)
-    #: A checksum of its tensors' shapes and dtypes.
     layout: int = 0
     _cuts: dict[object, list[Chunk]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def tensors(self) -> list[Tensor]:
+        """All tensors that are combined, whatever their rule."""
         return [*self.mean, *self.mean_with_infinities, *self.one, *self.first]
 
     @cached_property
     def kinds(self) -> list[Kind]:
+        """The tensors, grouped by rule, dtype and device."""
         found: dict[tuple[str, torch.dtype, torch.device], list[Tensor]] = {}
         for rule in RULES:
             for tensor in getattr(self, rule):
                 found.setdefault((rule, tensor.dtype, tensor.device), []).append(tensor)
         return [
-            Kind(rule, Form(sum(each.shape[1:].numel() for each in alike), dtype, device), alike)
+            Kind(rule, Form(sum(t.shape[1:].numel() for t in alike), dtype, device), alike)
             for (rule, dtype, device), alike in found.items()
         ]
 
     @cached_property
     def overlaps(self) -> bool:
         """Whether two of its tensors may share memory."""
-        extents = sorted(_extent(each) for each in self.tensors if each.numel())
+        extents = sorted(_extent(tensor) for tensor in self.tensors if tensor.numel())
         return any(start < stop for (_, stop), (start, _) in pairwise(extents))
 
     def chunks(
         self, name: object, tensors: list[Tensor], assignments: Sequence[ChunkAssignment], unit: int
     ) -> list[Chunk]:
-        """Of those of its ``tensors`` that go by this name. Making thousands of views takes longer
-        than averaging them, so they are kept.
+        """Cut some of this payload's ``tensors`` into chunks, and cache those under ``name``.
+
+        Making thousands of views takes longer than averaging them. A name must always stand for the
+        same tensors.
         """
         key = name, unit, tuple(assignment.stop for assignment in assignments)
         if key not in self._cuts:
@@ -81,15 +91,12 @@ class Payload:
         return self._cuts[key]
 
     def nonfinite_rows(self) -> list[int]:
-        """The local workers, by position, with NaN or infinity in ``mean``."""
-        if all(
-            torch.stack(
-                [(each[0] if len(each) == 1 else torch.cat(each)).sum() for each in batches]
-            )
-            .isfinite()
-            .all()
+        """Return the rows of the local workers that have a NaN or an infinity in ``mean``."""
+        sums_by_device = (
+            [(batch[0] if len(batch) == 1 else torch.cat(batch)).sum() for batch in batches]
             for batches in self._batches.values()
-        ):
+        )
+        if all(torch.stack(sums).isfinite().all() for sums in sums_by_device):
             return []
         # A sum is the fastest look, but large finite values overflow it too.
         rows: set[int] = set()
@@ -101,7 +108,10 @@ class Payload:
 
     @cached_property
     def _batches(self) -> dict[torch.device, list[list[Tensor]]]:
-        """``mean`` by device: large tensors alone, small ones in lists to be summed as one."""
+        """The tensors of ``mean`` by device, in lists that are each summed at once.
+
+        A large tensor is alone in its list, and small ones share one.
+        """
         batches: dict[torch.device, list[list[Tensor]]] = {}
         small: dict[torch.device, list[Tensor]] = {}
         for tensor in self.mean:
@@ -116,9 +126,11 @@ class Payload:
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
+    """Return the range of addresses in which a tensor's values lie."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def layout_checksum(*lists: Sequence[Tensor]) -> int:
-    return zlib.crc32(repr([[(t.dtype, *t.shape) for t in each] for each in lists]).encode())
+    """Return a checksum of these tensors' shapes and dtypes, for a handshake's header."""
+    return zlib.crc32(repr([[(t.dtype, *t.shape) for t in tensors] for tensors in lists]).encode())

@@ -19,7 +19,10 @@ from hsgd.replica.tensors import as_real, is_dtensor, local_view, placed_like
 
 
 class RankReplica(Replicas):
-    """One rank's model. Looked up for each round, since users rebind buffers and add groups."""
+    """The ``Replicas`` of a real process, which has one worker's model or a shard of it.
+
+    Its tensors are looked up for each round, since users rebind buffers and add parameter groups.
+    """
 
     def __init__(
         self,
@@ -43,13 +46,17 @@ class RankReplica(Replicas):
         return tensor
 
     def everything(self, passing: bool = True) -> dict[str, Tensor]:
-        """All that should be the same on all workers, by name."""
+        """Return by name all tensors that should be the same on all workers.
+
+        Those are the model's and the optimizer's parameters, and the buffers that are not "local".
+        Unless ``passing``, buffers that are not part of the state dict are left out too.
+        """
         self.reshard()
         named: list[tuple[str, Tensor]] = (
             [*self.model.named_parameters()] if self.model is not None else []
         )
         left_out = ("local",) if passing else ("local", "passing")
-        named += [(each.name, each.tensor) for each in self.buffers if each.rule not in left_out]
+        named += [(name, tensor) for name, tensor, rule in self.buffers if rule not in left_out]
         own = {id(p): (f"parameter {at}", p) for at, p in enumerate(parameters_of(self.optimizer))}
         return dict((own | {id(tensor): (name, tensor) for name, tensor in named}).values())
 
@@ -65,30 +72,33 @@ class RankReplica(Replicas):
 
     def shard_groups(self) -> list[dist.ProcessGroup]:
         tensors: list[Any] = [*self.everything().values()]
-        meshes = dict.fromkeys(each.device_mesh for each in tensors if is_dtensor(each))
+        meshes = dict.fromkeys(tensor.device_mesh for tensor in tensors if is_dtensor(tensor))
         groups = (group for mesh in meshes for group in mesh.get_all_groups() if group.size() > 1)
-        distinct = {tuple(dist.get_process_group_ranks(each)): each for each in groups}
+        distinct = {tuple(dist.get_process_group_ranks(group)): group for group in groups}
         return list(distinct.values())
 
     def splits_of(self, tensors: Sequence[Tensor]) -> list[list[int | None]]:
-        groups = [dist.get_process_group_ranks(each) for each in self.shard_groups()]
+        groups = [dist.get_process_group_ranks(group) for group in self.shard_groups()]
 
         def splits(tensor: Any) -> list[int | None]:
             dims = {
-                tuple(dist.get_process_group_ranks(tensor.device_mesh.get_group(at))): each.dim
-                for at, each in enumerate(tensor.placements if is_dtensor(tensor) else ())
-                if hasattr(each, "dim")
+                tuple(dist.get_process_group_ranks(tensor.device_mesh.get_group(at))): split.dim
+                for at, split in enumerate(tensor.placements if is_dtensor(tensor) else ())
+                if hasattr(split, "dim")
             }
             return [dims.get(tuple(ranks)) for ranks in groups]
 
-        return [splits(each) for each in tensors]
+        return [splits(tensor) for tensor in tensors]
 
     @property
     def device(self) -> torch.device:
         return parameters_of(self.optimizer)[0].device
 
     def reshard(self) -> None:
-        """FSDP2 keeps gathered weights after a forward pass, and would not see the new shards."""
+        """Make FSDP2 drop the gathered weights that it keeps after a forward pass.
+
+        Otherwise it would go on using them, and not see what a round writes to the shards.
+        """
         fsdp = sys.modules.get("torch.distributed.fsdp")
         if fsdp is not None and self.model is not None:
             for module in self.model.modules():

@@ -1,4 +1,4 @@
-"""Consecutive parameters as one flat run of blocks."""
+"""The flat layout of a range of parameters, such as one fragment's, in a level's state."""
 
 from __future__ import annotations
 
@@ -15,39 +15,50 @@ from hsgd.schedule.numbers import BLOCK, PIECE, sum_dtype
 
 
 class Span:
-    """The parameters ``tensors`` of a model, each padded with zeros to whole blocks."""
+    """The parameters of ``model`` whose slots are in ``tensors``, laid end to end.
+
+    Each is padded with zeros to whole blocks, so that no block's scale mixes two tensors.
+
+    Attributes:
+        starts: where each parameter begins in the span.
+        size: the span's length, with the padding.
+        offset: where the span begins in the whole model.
+        dtype: the dtype in which its sums and state are kept.
+    """
 
     def __init__(self, model: Sequence[Tensor], tensors: range) -> None:
         self.tensors = tensors
-        self.shapes = [each.shape[1:] for each in self.of(model)]
+        self.shapes = [tensor.shape[1:] for tensor in self.of(model)]
         *self.starts, self.size = starts_of([shape.numel() for shape in self.shapes], BLOCK)
-        #: Where it begins in the whole model.
-        self.offset = starts_of([e.shape[1:].numel() for e in model[: tensors.start]], BLOCK)[-1]
-        self.dtype = sum_dtype(max((e.dtype for e in self.of(model)), key=lambda e: e.itemsize))
+        self.offset = starts_of([t.shape[1:].numel() for t in model[: tensors.start]], BLOCK)[-1]
+        self.dtype = sum_dtype(max((t.dtype for t in self.of(model)), key=lambda t: t.itemsize))
 
     def exact_dtype(self, model: Sequence[Tensor]) -> torch.dtype:
-        """The narrowest that holds every parameter exactly. Users may change theirs."""
-        first, *others = {each.dtype for each in self.of(model)}
+        """Return the narrowest dtype that holds every parameter exactly.
+
+        It is worked out at each call, since users may change their parameters' dtypes.
+        """
+        first, *others = {tensor.dtype for tensor in self.of(model)}
         return self.dtype if others or first.itemsize > self.dtype.itemsize else first
 
     def parts_of(
         self, slots: Collection[int], assignments: Sequence[ChunkAssignment]
     ) -> dict[int, list[slice]]:
-        """By chunk, where in it these parameters lie. Neighbours are joined."""
+        """Return, by the number of each chunk, where in it the parameters in ``slots`` lie.
+
+        Adjacent parameters share one slice.
+        """
         runs: list[list[int]] = []
-        for slot, (start, stop) in enumerate(
-            pairwise([*self.starts, self.size]), self.tensors.start
-        ):
+        extents = pairwise([*self.starts, self.size])
+        for slot, (start, stop) in enumerate(extents, self.tensors.start):
             if slot in slots and runs and runs[-1][1] == start:
                 runs[-1][1] = stop
             elif slot in slots:
                 runs.append([start, stop])
         found: dict[int, list[slice]] = {}
         for start, stop in runs:
-            for at in range(
-                bisect_right(assignments, start, key=lambda assignment: assignment.stop),
-                len(assignments),
-            ):
+            first_chunk = bisect_right(assignments, start, key=lambda assignment: assignment.stop)
+            for at in range(first_chunk, len(assignments)):
                 if (first := assignments[at].start) >= stop:
                     break
                 part = slice(max(start - first, 0), min(stop, assignments[at].stop) - first)
@@ -55,12 +66,15 @@ class Span:
         return found
 
     def piece_starts(self) -> list[int]:
+        """Return where each piece begins. A piece is up to ``PIECE`` values of one tensor, which a
+        user's codec or mean is given at once.
+        """
         return [
             at for first, last in self._extents(0, self.size) for at in range(first, last, PIECE)
         ]
 
     def pieces_in(self, start: int, stop: int) -> list[slice]:
-        """Where they lie in a chunk that holds whole ones."""
+        """Return where the pieces lie in the chunk ``start:stop``, which must hold whole ones."""
         return [
             slice(at - start, min(at + PIECE, last) - start)
             for first, last in self._extents(start, stop)
@@ -68,20 +82,21 @@ class Span:
         ]
 
     def gaps_in(self, start: int, stop: int) -> list[slice]:
-        """Where the padding lies in a chunk."""
+        """Return where the padding lies in the chunk ``start:stop``."""
         ends = (last - start for _, last in self._extents(start, stop) if last < stop)
         return [slice(end, end + -end % BLOCK) for end in ends if end % BLOCK]
 
     def _extents(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """Of the tensors that reach into this stretch."""
+        """Return the start and unpadded end of each tensor that reaches into ``start:stop``."""
         tensors = range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop))
         return [(self.starts[at], self.starts[at] + self.shapes[at].numel()) for at in tensors]
 
     def of(self, model: Sequence[Tensor]) -> list[Tensor]:
+        """Select this span's tensors from a list that has one for each slot."""
         return list(model[self.tensors.start : self.tensors.stop])
 
     def chunks(
         self, model: Sequence[Tensor], assignments: Sequence[ChunkAssignment]
     ) -> list[Chunk]:
-        """Of the model, or of any tensors that are shaped like it."""
+        """Cut this span of the model into chunks. Any tensors shaped like the model will do."""
         return cut(self.of(model), assignments, BLOCK)

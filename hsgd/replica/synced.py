@@ -1,4 +1,4 @@
-"""Which of the optimizer's parameters take part in rounds, as users freeze, thaw and add them."""
+"""Tracking which parameters take part in rounds, as users freeze, unfreeze and add them."""
 
 from __future__ import annotations
 
@@ -12,74 +12,99 @@ from hsgd._torch import version_of
 
 
 def is_frozen(tensor: Tensor) -> bool:
-    """A bare tensor never is: whoever gives one to an optimizer sets its gradient by hand."""
+    """Return whether this is a parameter that neither requires a gradient nor has one.
+
+    A bare tensor never counts as frozen: whoever gives one to an optimizer sets its gradient by
+    hand.
+    """
     return not tensor.requires_grad and tensor.grad is None and isinstance(tensor, nn.Parameter)
 
 
 @dataclass
 class _Entry:
+    """What is known of one of the optimizer's parameters.
+
+    Attributes:
+        moving: whether workers may differ in it, so that it must be synced.
+        trained: whether one of several optimizers has trained it since the last step was counted.
+        version: while it rests, its count of writes in place when it was last looked at.
+        rises: before how many steps in a row that count has risen.
+    """
+
     tensor: Tensor
-    #: Whether workers may differ in it. If not, it *rests*, and does not travel.
     moving: bool = False
-    #: Whether one of several optimizers has trained it since the last step was counted.
     trained: bool = False
-    #: While it rests: its version, and in how many looks in a row that has risen.
     version: int = 0
     rises: int = 0
 
 
 class SyncedParameters:
-    """A parameter gets a *slot* when it first moves, and keeps it. The rules' state goes by slots,
-    so a base that is always frozen has none, and adding a parameter shifts no other's.
+    """Decides which of the optimizer's parameters are sent in rounds.
+
+    A parameter is *moving* if workers may differ in it. Otherwise it is *resting*, and is not sent.
+    Its *position* is its index among the optimizer's parameters. It gets a *slot* when it first
+    moves, and keeps that. The levels' state is indexed by slot, so a base model that is always
+    frozen has no state, and adding a parameter shifts no other's.
+
+    Attributes:
+        positions: the position of the parameter in each slot.
+        precision: the bytes per value of the widest master copy, to which rounds widen narrower
+            parameters. It is 0 if no master copy is wider than its parameter.
     """
 
     def __init__(self, listed: Sequence[Tensor]) -> None:
-        #: The widest master copy's bytes a value, to which narrower parameters are widened.
         self.precision = 0
         self.restart(listed)
 
     def restart(self, listed: Sequence[Tensor]) -> None:
-        """While all workers hold the same model."""
-        self._entries = [_Entry(each, version=version_of(each)) for each in listed]
-        #: By slot, the position among the optimizer's parameters.
+        """Start over, with slots for the parameters that are not frozen, or for all if all are.
+
+        Call it only while all workers hold the same model.
+        """
+        self._entries = [_Entry(tensor, version=version_of(tensor)) for tensor in listed]
         self.positions: list[int] = []
         self._resting = list(range(len(listed)))
-        self.wake([at for at, each in enumerate(listed) if not is_frozen(each)] or self._resting)
+        self.wake(
+            [at for at, tensor in enumerate(listed) if not is_frozen(tensor)] or self._resting
+        )
 
     @property
     def enrolled(self) -> list[Tensor]:
+        """The parameters that have a slot, in the order of their slots."""
         return [self._entries[at].tensor for at in self.positions]
 
     def moving(self) -> list[int]:
-        """Slots."""
+        """Return the slots of the parameters that rounds must send."""
         return [slot for slot, at in enumerate(self.positions) if self._entries[at].moving]
 
     def resting(self) -> dict[int, Tensor]:
-        """By position."""
+        """Return the parameters that rounds do not send, by position."""
         return {at: self._entries[at].tensor for at in self._resting}
 
     def frozen(self) -> list[int]:
-        """Slots."""
+        """Return the slots that this worker has frozen, and has not trained in this step."""
         entries = enumerate(self._entries[at] for at in self.positions)
-        return [slot for slot, each in entries if not each.trained and is_frozen(each.tensor)]
+        return [slot for slot, entry in entries if not entry.trained and is_frozen(entry.tensor)]
 
     def follow(self, listed: Sequence[Tensor]) -> None:
-        """The optimizer's parameters, which may have been added to, replaced or reordered."""
+        """Catch up with parameters that were added to the optimizer, replaced or reordered."""
         entries = self._entries
         if len(listed) == len(entries) and all(
-            a is b.tensor for a, b in zip(listed, entries, strict=True)
+            tensor is entry.tensor for tensor, entry in zip(listed, entries, strict=True)
         ):
             return
-        known, place = (
-            {id(e.tensor): e for e in entries},
-            {id(e): at for at, e in enumerate(listed)},
-        )
-        self.positions = [place[id(each)] for each in self.enrolled if id(each) in place]
-        self._entries = [known.get(id(e)) or _Entry(e, version=version_of(e)) for e in listed]
-        self._resting = [at for at, each in enumerate(self._entries) if not each.moving]
+        known = {id(entry.tensor): entry for entry in entries}
+        position = {id(tensor): at for at, tensor in enumerate(listed)}
+        self.positions = [position[id(p)] for p in self.enrolled if id(p) in position]
+        self._entries = [known.get(id(p)) or _Entry(p, version=version_of(p)) for p in listed]
+        self._resting = [at for at, entry in enumerate(self._entries) if not entry.moving]
 
     def look_for_thaw(self, counting: bool = False) -> None:
-        """One that is written to before step after step, as an EMA teacher is, moves too."""
+        """Start syncing the resting parameters that are no longer frozen.
+
+        A frozen one that is written to before three steps in a row, as an EMA teacher is, is synced
+        too. To count those writes, pass ``counting`` once a step.
+        """
         thawed = []
         for at in self._resting:
             entry = self._entries[at]
@@ -91,12 +116,17 @@ class SyncedParameters:
         self.wake(thawed)
 
     def note_training(self, tensors: Iterable[Tensor] | None) -> None:
-        """Lightning freezes one optimizer's parameters while another steps. ``None`` forgets."""
-        trained = {id(each) for each in tensors or () if not is_frozen(each)}
-        for each in self._entries:
-            each.trained = tensors is not None and (each.trained or id(each.tensor) in trained)
+        """Note that those of ``tensors`` that are not frozen now were trained in this step.
+
+        Lightning freezes one optimizer's parameters while another steps, and those must not count
+        as frozen in the round. ``None`` clears the notes at the end of a step.
+        """
+        trained = {id(tensor) for tensor in tensors or () if not is_frozen(tensor)}
+        for entry in self._entries:
+            entry.trained = tensors is not None and (entry.trained or id(entry.tensor) in trained)
 
     def wake(self, positions: Sequence[int]) -> None:
+        """Start syncing the parameters at these positions, and give a slot to any that has none."""
         if positions:
             slotted = set(self.positions)
             self.positions = self.positions + [at for at in positions if at not in slotted]
@@ -105,13 +135,19 @@ class SyncedParameters:
             self._resting = [at for at in self._resting if not self._entries[at].moving]
 
     def adopt(self, positions: Sequence[int], moving: Iterable[int], precision: int) -> None:
-        """What the members of a group have agreed on. What this worker has added since stays."""
+        """Take over the slots that the members of a group have agreed on, and which of them move.
+
+        Parameters that this worker has added since then stay, in the slots after those.
+        """
         agreed, self.precision = set(positions), max(self.precision, precision)
         self.positions = [*positions, *(at for at in self.positions if at not in agreed)]
         self.wake([positions[slot] for slot in moving])
 
     def put_to_rest(self, slots: Iterable[int]) -> None:
-        """All workers have frozen these, and now hold the same values."""
+        """Stop syncing these slots, which all workers have frozen and now hold the same values in.
+
+        One that this worker has unfrozen meanwhile, or keeps writing to, goes on being synced.
+        """
         for at in (self.positions[slot] for slot in slots if slot < len(self.positions)):
             entry = self._entries[at]
             if entry.moving and entry.rises <= 2 and is_frozen(entry.tensor):
@@ -119,18 +155,21 @@ class SyncedParameters:
                 self._resting.append(at)
 
     def state(self) -> dict[str, Any] | None:
-        """``None`` in the usual case: all move, in the optimizer's order."""
+        """Return what a state dict must keep of this.
+
+        It is ``None`` in the usual case, where all parameters move, in the optimizer's order.
+        """
         if not self._resting and self.positions == list(range(len(self._entries))):
             return None
         return {"positions": self.positions, "moving": self.moving()}
 
     def loaded(self, state: dict[str, Any] | None) -> SyncedParameters:
-        """A copy in the given ``state``."""
+        """Return a copy that is in the saved ``state``, and leave this one as it is."""
         other, count = SyncedParameters([]), len(self._entries)
         positions = list(range(count)) if state is None else list(state["positions"])
         if not all(isinstance(at, int) and 0 <= at < count for at in positions):
             raise ValueError(f"the state dict is of an optimizer with over {count} parameters")
-        other._entries = [replace(each, moving=False, rises=0) for each in self._entries]
+        other._entries = [replace(entry, moving=False, rises=0) for entry in self._entries]
         other.precision, other.positions = self.precision, positions
         other._resting = list(range(count))
         other.wake(positions if state is None else [positions[slot] for slot in state["moving"]])

@@ -13,24 +13,28 @@ from hsgd.replica.several import members_of
 
 
 def traits_of(replicas: Replicas) -> dict[str, Any]:
-    """Those arguments of ``Workload``. They are of whole tensors, and so the same on all shards."""
+    """Return the arguments of ``Workload`` that describe the model and its inner optimizer.
+
+    They are taken from whole tensors, and so are the same on all shards of a worker.
+    """
     found = hidden_matrices(replicas.model, replicas.listed())
-    hidden, enrolled = {id(replicas.holder_of(each)) for each in found}, replicas.synced.enrolled
-    sizes = [each.numel() // len(replicas.view(each)) for each in enrolled]
-    inside = sum(size for size, each in zip(sizes, enrolled, strict=True) if id(each) in hidden)
+    hidden, enrolled = {id(replicas.holder_of(p)) for p in found}, replicas.synced.enrolled
+    sizes = [p.numel() // len(replicas.view(p)) for p in enrolled]
+    inside = sum(size for size, p in zip(sizes, enrolled, strict=True) if id(p) in hidden)
     inner = _kind_of(members_of(replicas.learners()[0].optimizer))
     modules = () if replicas.model is None else replicas.model.modules()
     return {
         "inner": inner,
         "tensors": sizes,
         "matrices": inside / max(sum(sizes), 1),
-        "batch_norm": any("BatchNorm" in type(each).__name__ for each in modules),
+        "batch_norm": any("BatchNorm" in type(module).__name__ for module in modules),
     }
 
 
 def _kind_of(optimizers: Sequence[optim.Optimizer]) -> str:
-    """Adam's relatives, such as 8-bit ones, go by their names."""
-    names = [" ".join(kind.__name__ for kind in type(each).__mro__) for each in optimizers]
-    if any("Muon" in each for each in names):
+    """Return "muon", "adam" or "other". Adam's relatives, such as 8-bit ones, are known by name."""
+    names = [" ".join(kind.__name__ for kind in type(member).__mro__) for member in optimizers]
+    if any("Muon" in name for name in names):
         return "muon"
-    return "adam" if all("Adam" in e and "ScheduleFree" not in e for e in names) else "other"
+    all_adam = all("Adam" in name and "ScheduleFree" not in name for name in names)
+    return "adam" if all_adam else "other"
