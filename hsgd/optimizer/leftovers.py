@@ -1,4 +1,4 @@
-"""The net under all that rounds do not reach: a comparison of digests at the end of a run."""
+"""A check at the end of a run for tensors that no round has reached, by comparing checksums."""
 
 from __future__ import annotations
 
@@ -15,17 +15,21 @@ _NAMED = 20
 
 
 def leftovers(engine: Engine, comm: RankCommunicator) -> str | None:
-    """A warning that names the tensors on which workers differ, if any do. Collective."""
+    """Return a warning that names the tensors on which workers still differ, if there are any.
+
+    Frozen parameters of the optimizer that turn out to differ are averaged now. All workers must
+    call this together.
+    """
     replica, header = engine.replicas, Header(Operation.COMPARING, engine.steps)
     assert isinstance(replica, RankReplica)
     enrolled, resting = set(replica.synced.enrolled), replica.synced.resting()
     known = siblings.wrapped_parameters(engine) - {id(p) for p in parameters_of(engine.inner)}
-    known |= {id(each) for each in enrolled - set(resting.values())}
-    known |= {id(each.tensor) for each in replica.buffers if each.rule in RULES}
-    tensors = {n: t for n, t in replica.everything(False).items() if id(t) not in known}
+    known |= {id(parameter) for parameter in enrolled - set(resting.values())}
+    known |= {id(buffer.tensor) for buffer in replica.buffers if buffer.rule in RULES}
+    tensors = {n: t for n, t in replica.everything(passing=False).items() if id(t) not in known}
     names = sharing.differing(comm, header, tensors)
-    odd = {tensors[name] for name in names}
-    if woken := [at for at, each in resting.items() if each in odd]:
+    differing = {tensors[name] for name in names}
+    if woken := [at for at, parameter in resting.items() if parameter in differing]:
         replica.synced.wake(woken)
         engine.synchronize()
     if not (names := [name for name in names if tensors[name] not in enrolled]):

@@ -1,4 +1,4 @@
-"""DDP and ZeRO beside hsgd: where they are useless, and where they give a wrong model."""
+"""Detecting uses of DDP and ZeRO beside hsgd that are useless, or that give a wrong model."""
 
 from __future__ import annotations
 
@@ -14,8 +14,12 @@ from hsgd.replica.several import is_zero, members_of, parameters_of
 
 
 def check(optimizer: Optimizer, group: dist.ProcessGroup) -> None:
+    """Warn if DDP already averages over all of ``group``, or if ZeRO lacks the DDP that it needs.
+
+    The latter raises ``ValueError`` if ZeRO spans all workers. ``HSGD`` calls this at construction.
+    """
     workers, synchronised = _ranks_of(group), _ddp_groups(optimizer)
-    if any(workers <= each for each in synchronised):
+    if any(workers <= averaged for averaged in synchronised):
         warnings.warn(
             "DistributedDataParallel (DDP) already averages this model's gradients over all "
             "workers at every step, so HSGD saves no traffic. Remove the DDP wrapper, or give "
@@ -25,7 +29,7 @@ def check(optimizer: Optimizer, group: dist.ProcessGroup) -> None:
     zero: Any
     for zero in filter(is_zero, members_of(optimizer)):
         ranks = _ranks_of(zero.process_group)
-        if len(ranks) == 1 or any(ranks <= each for each in synchronised):
+        if len(ranks) == 1 or any(ranks <= averaged for averaged in synchronised):
             continue
         message = (
             f"ZeroRedundancyOptimizer steps each parameter on one of its {len(ranks)} ranks, with "
@@ -38,16 +42,15 @@ def check(optimizer: Optimizer, group: dist.ProcessGroup) -> None:
 
 
 def _ddp_groups(optimizer: Optimizer) -> list[set[int]]:
+    """Return the ranks of each live DDP wrapper that has some of the optimizer's parameters."""
     # Nothing leads from a parameter to the DDP that wraps it, and users often pass the bare
     # model or none, so we look among the live DDP objects.
     kinds = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
     ours = set(parameters_of(optimizer))
     return [
-        _ranks_of(each.process_group)
-        for each in gc.get_referrers(*kinds)
-        if type(each) in kinds
-        and hasattr(each, "reducer")
-        and not ours.isdisjoint(each.parameters())
+        _ranks_of(ddp.process_group)
+        for ddp in gc.get_referrers(*kinds)
+        if type(ddp) in kinds and hasattr(ddp, "reducer") and not ours.isdisjoint(ddp.parameters())
     ]
 
 

@@ -1,4 +1,7 @@
-"""Making tensors equal on all workers outside the rounds. Only those that differ travel."""
+"""Making tensors equal on all workers outside the rounds. Only those that differ are sent.
+
+All workers must call each of these functions together.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +21,17 @@ from hsgd.replica.tensors import as_real, checksum_of, has_mean, local_view, pla
 
 
 def differing(comm: RankCommunicator, header: Header, tensors: Mapping[str, Tensor]) -> list[str]:
-    """The names of those that are not the same on all. Collective."""
+    """Return the names of the tensors that are not the same on all workers, by their checksums."""
     everyone = comm.hierarchy.everyone
     comm.handshake([everyone], header)
-    sums = [checksum_of(each) for each in tensors.values()]
+    sums = [checksum_of(tensor) for tensor in tensors.values()]
     if len(set(comm.gather(everyone, zlib.crc32(repr(sums).encode())))) == 1:
         return []
     heard = comm.gather(everyone, sums)
     return [
         name
         for at, name in enumerate(tensors)
-        if any(each[at : at + 1] != [sums[at]] for each in heard)
+        if any(theirs[at : at + 1] != [sums[at]] for theirs in heard)
     ]
 
 
@@ -39,28 +42,32 @@ def share(
     tensors: Mapping[str, Tensor],
     averaged: frozenset[str] = frozenset(),
 ) -> None:
-    """The ``averaged`` take the weighted mean, and the others worker 0's values. Collective."""
-    forms = [(each.dtype, *each.shape) for t in tensors.values() for each in plain_parts(t)]
+    """Give the tensors in ``averaged`` the weighted mean, and the others worker 0's values."""
+    forms = [(part.dtype, *part.shape) for t in tensors.values() for part in plain_parts(t)]
     payload, header = Payload(), Header(operation, step, zlib.crc32(repr(forms).encode()))
     for name in differing(comm, header, tensors):
         if name in averaged and has_mean(tensors[name]):
             payload.mean_with_infinities.append(as_real(local_view(tensors[name])).unsqueeze(0))
         else:
-            payload.first += [as_real(each).unsqueeze(0) for each in plain_parts(tensors[name])]
+            payload.first += [as_real(part).unsqueeze(0) for part in plain_parts(tensors[name])]
     comm.stream(tasks.plain(comm, [comm.hierarchy.everyone], payload, Rows([0])))
 
 
 def copy_from_first_worker(
     comm: RankCommunicator, operation: Operation, step: int, replica: RankReplica
 ) -> None:
-    """The whole model. Master copies follow it, to their last digit if all workers have them."""
+    """Give every worker the whole model of worker 0.
+
+    Master copies are sent too if all workers have the same ones, so that they agree to the last
+    digit. Otherwise each worker sets its own from the parameters.
+    """
     learner, tensors = Learner(replica.optimizer), replica.everything()
     listed = learner.listed()
     found = replica.masters.find(learner, listed)
     copies = {
-        f"master {at}/{n}": (each, copy)
-        for at, each in enumerate(listed)
-        for n, copy in enumerate(found.get(id(each), ()))
+        f"master {at}/{n}": (p, copy)
+        for at, p in enumerate(listed)
+        for n, copy in enumerate(found.get(id(p), ()))
     }
     comm.handshake([everyone := comm.hierarchy.everyone], Header(operation, step))
     alike = len(set(comm.gather(everyone, zlib.crc32(repr([*copies]).encode())))) == 1

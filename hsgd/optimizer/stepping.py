@@ -1,4 +1,8 @@
-"""What makes a step: the inner optimizer's, SAM's two halves, or one of each of several."""
+"""Counting steps, which is what makes rounds come due.
+
+A step is one call of the inner optimizer's ``step``, SAM's ``first_step`` and ``second_step``
+together, or one step of each of several optimizers.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,11 @@ from hsgd.replica.several import parameters_of
 
 
 class Stepper(OptimizerWrapper):
-    """Steps an inner optimizer under the engine's eyes."""
+    """An optimizer wrapper that tells the engine before and after each step.
+
+    It also shows the gradients to observers and applies drift correction. ``HSGD`` and its parts
+    derive from it.
+    """
 
     _engine: Engine
     _watch: Watch
@@ -33,13 +41,14 @@ class Stepper(OptimizerWrapper):
         return functools.partial(self._second_step, found) if name == "second_step" else found
 
     def _begin(self) -> bool:
-        """Returns whether these are the step's first gradients."""
+        """Get ready for an inner step, and return whether it has the step's first gradients."""
         self._engine.prepare("step()")
         self._watch.before_step()
         consolidated(self.optimizer).clear()  # a later save would take it for current
         return True
 
     def _end(self) -> None:
+        """Count the step, and hold any round that is then due."""
         self._watch.after_step()
         self._engine.after_step()
 
@@ -68,7 +77,7 @@ class Stepper(OptimizerWrapper):
         return result
 
     def _observed(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """With a closure, the step's gradients exist only after its first call."""
+        """Wrap a closure to show observers the gradients, which exist after its first call."""
 
         calls = itertools.count()
 
@@ -98,13 +107,18 @@ class Stepper(OptimizerWrapper):
 
 
 class Turns(Observer):
-    """A step is over when every part has had its turn, or when one is about to have a second."""
+    """Tracks which of ``count`` parts have stepped, and counts a step for them together.
+
+    A step is over when every part has stepped, or when one is about to step a second time. It is an
+    observer so that its state is saved with the run's.
+    """
 
     def __init__(self, engine: Engine, watch: Watch, count: int) -> None:
         self.engine, self.watch, self.count = engine, watch, count
         self.taken: set[int] = set()
 
     def end_step(self) -> None:
+        """Count the step, hold any round that is then due, and start the next step's tally."""
         self.taken = set()
         self.watch.after_step()
         self.engine.after_step()
@@ -121,7 +135,7 @@ class Turns(Observer):
 
 
 class Part(Stepper):
-    """One of several inner optimizers, for a loop that steps each by itself."""
+    """Stands in for one of several inner optimizers, for a loop that steps each by itself."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, turns: Turns, number: int, whole: Stepper
@@ -133,6 +147,7 @@ class Part(Stepper):
 
     @property
     def whole(self) -> Stepper | None:
+        """The ``HSGD`` that this is a part of, or ``None`` if that has been dropped."""
         return self._whole()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -18,10 +18,10 @@ from hsgd.replica.several import members_of, parameters_of
 from hsgd.replica.tensors import has_mean, local_view
 from hsgd.replica.weak_hook import attach_weakly
 
-#: Copies that no step is built on: SAM's way back, and Prodigy's yardstick.
+#: No step starts from state with these names, such as SAM's old weights and Prodigy's first ones.
 _HARMLESS = re.compile("old|prev|^p0$|exp_avg|momentum|grad")
 _SAMPLED_TENSORS, _SAMPLED_VALUES, _FIRST_STEPS = 8, 256, 4
-#: So many rounds in a row, the next step must take back about all of the move.
+#: We warn if, this many rounds in a row, the next step takes back about all of the round's move.
 _ROUNDS, _TAKEN_BACK = 3, (0.75, 1.5)
 REMEDY = (
     "Give hsgd all optimizers as a list, HSGD([first, second], ...). For what no optimizer trains, "
@@ -30,31 +30,42 @@ REMEDY = (
 
 
 class Watch:
+    """Warns of three mistakes that would otherwise go unnoticed.
+
+    They are an inner optimizer that is stepped directly, parameters that an unwrapped optimizer
+    trains, and an inner optimizer whose steps undo the rounds.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._steps, self._warned = engine, 0, False
         members = members_of(engine.inner) if engine.hierarchy.workers > 1 else ()
-        self._strangers = [_Stranger(each, engine) for each in members if not is_stock(each)]
+        custom = [member for member in members if not is_stock(member)]
+        self._undo_checks = [_UndoCheck(member, engine) for member in custom]
         self._versions: dict[str, int] = {}
         for member in members:
-            for each in (member, *(e for e in vars(member).values() if isinstance(e, Optimizer))):
-                attach_weakly(each.register_step_post_hook, self._on_inner_step)
+            nested = [value for value in vars(member).values() if isinstance(value, Optimizer)]
+            for optimizer in (member, *nested):
+                attach_weakly(optimizer.register_step_post_hook, self._on_inner_step)
 
     def close(self) -> None:
+        """Stop warning of direct steps, since the inner optimizer may now be used by itself."""
         self._warned = True
 
     def before_step(self) -> None:
-        for each in self._strangers:
-            each.before_step()
+        """Sample the weights before the inner step, where a check needs them."""
+        for check in self._undo_checks:
+            check.before_step()
 
     def after_step(self) -> None:
-        """Before its round."""
+        """Run the checks. Call it after the inner step, and before that step's round."""
         self._steps += 1
-        if self._strangers:
-            self._strangers = [each for each in self._strangers if not each.is_judged()]
+        if self._undo_checks:
+            self._undo_checks = [check for check in self._undo_checks if not check.is_judged()]
         if self._steps in (2, 3, 4) and self._engine.hierarchy.workers > 1:
             self._look_for_another_optimizer()
 
     def _look_for_another_optimizer(self) -> None:
+        """Warn of trainable parameters that no wrapper has, and that change in steps 3 and 4."""
         model, wrapped = self._engine.replicas.model, siblings.wrapped_parameters(self._engine)
         named = () if model is None else model.named_parameters()
         others = {n: version_of(p) for n, p in named if p.requires_grad and id(p) not in wrapped}
@@ -77,19 +88,22 @@ class Watch:
             )
 
 
-class _Stranger:
-    """An optimizer that is not torch's own, and may step from weights that it holds itself."""
+class _UndoCheck:
+    """Checks whether an optimizer that is not torch's own steps from weights that it holds itself.
+
+    If it does, the step after each round overwrites that round's result.
+    """
 
     def __init__(self, optimizer: Optimizer, engine: Engine) -> None:
         self._optimizer, self._engine = optimizer, engine
-        #: A sample of the weights: before this step, after the last, and the last step's change.
+        #: These sample the weights before this step and after the last, and the last step's change.
         self._before = self._after = self._change = torch.zeros(0)
         self._copies: set[object] | None = None
         self._rounds = self._undone = self._seen = self._steps = 0
         self._looking = False
 
     def before_step(self) -> None:
-        """Only the first steps, and those on either side of a round, are looked at."""
+        """Sample the weights, but only in the first steps and on either side of a round."""
         engine, self._steps = self._engine, self._steps + 1
         early = self._copies is None and self._steps <= _FIRST_STEPS
         self._looking = early or engine.rounds_moved != self._seen or engine.will_move()
@@ -97,6 +111,7 @@ class _Stranger:
             self._before = self._sample()
 
     def is_judged(self) -> bool:
+        """Look at the step just taken, warn if need be, and return whether the check is over."""
         if not self._looking:
             return False
         now, moved = self._sample(), self._engine.rounds_moved != self._seen
@@ -113,11 +128,16 @@ class _Stranger:
         return self._rounds > 2 * _ROUNDS
 
     def _judge(self, move: Tensor, response: Tensor) -> bool:
-        """From what a round has moved, and how the step after it differs from the one before."""
+        """Warn and return true if rounds are being undone.
+
+        ``move`` is what a round did to the sampled weights, and ``response`` is how the step after
+        that round differs from the step before it.
+        """
         if not move.any():
             return False
         name, levels = type(self._optimizer).__name__, self._engine.hierarchy.levels
-        held = sorted(map(str, (self._copies or set()) - self._keys_like(self._sample(), True)))
+        masters = self._keys_like(self._sample(), masters_only=True)
+        held = sorted(map(str, (self._copies or set()) - masters))
         if held and any(level.average_state_every != 1 for level in levels):
             _warn(
                 f"{name} steps from a copy of the weights in its state ({', '.join(held)}), so "
@@ -136,33 +156,37 @@ class _Stranger:
             )
         return self._undone == _ROUNDS
 
-    def _keys_like(self, sample: Tensor, followed: bool = False) -> set[object]:
-        """Those of the state whose values are these weights. ``followed``, only master copies."""
-        states = [self._optimizer.state.get(each, {}) for each in self._sampled()]
+    def _keys_like(self, sample: Tensor, masters_only: bool = False) -> set[object]:
+        """Return the keys of the optimizer's state whose values equal this sample of the weights.
+
+        With ``masters_only``, it looks only at known master copies, and allows for their rounding.
+        """
+        states = [self._optimizer.state.get(p, {}) for p in self._sampled()]
         keys = set.intersection(*map(set, states)) if states else set()
         found = set()
-        for key in keys & self._engine.replicas.masters.keys if followed else keys:
-            pairs = list(zip((each[key] for each in states), self._sampled(), strict=True))
+        for key in keys & self._engine.replicas.masters.keys if masters_only else keys:
+            pairs = list(zip((state[key] for state in states), self._sampled(), strict=True))
             if all(isinstance(v, Tensor) and has_mean(v) and v.shape == p.shape for v, p in pairs):
                 values = _start_of([value.to(like.dtype) for value, like in pairs])
                 if not _HARMLESS.search(str(key)) and torch.allclose(
-                    values, sample, 2**-7 * followed, 0
+                    values, sample, 2**-7 * masters_only, 0
                 ):
                     found.add(key)
         return found
 
     def _sampled(self) -> list[Tensor]:
         trained = (p for p in parameters_of(self._optimizer) if p.requires_grad and has_mean(p))
-        return [each for each in trained if not each.is_complex()][:_SAMPLED_TENSORS]
+        return [parameter for parameter in trained if not parameter.is_complex()][:_SAMPLED_TENSORS]
 
     def _sample(self) -> Tensor:
         return _start_of(self._sampled())
 
 
 def _start_of(tensors: list[Tensor]) -> Tensor:
-    rows = (local_view(each) for each in tensors)
-    starts = [(e[:_SAMPLED_VALUES] if e.dim() else e).flatten()[:_SAMPLED_VALUES] for e in rows]
-    return torch.cat([each.float().to(starts[0].device) for each in starts] or [torch.zeros(0)])
+    """Return the first few values of each tensor, joined in one float32 vector."""
+    rows = (local_view(tensor) for tensor in tensors)
+    starts = [(t[:_SAMPLED_VALUES] if t.dim() else t).flatten()[:_SAMPLED_VALUES] for t in rows]
+    return torch.cat([start.float().to(starts[0].device) for start in starts] or [torch.zeros(0)])
 
 
 def _warn(message: str) -> None:

@@ -1,6 +1,7 @@
-"""The last level on a slow link: a flat spectrum, few bits, and rounds that hide behind the steps.
+"""Planning the last level on a slow link: a flat spectrum, few bits, and overlapped rounds.
 
-Each choice costs a rise of the final loss, in percent. docs/planning.md says how that is fitted.
+Each choice is charged a rise of the final loss, in percent. docs/planning.md says how that is
+fitted.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ _LEAST_MATRICES = 1 / 3
 _SHORTEST, _MOST_FRAGMENTS = 20, 4
 _INTERVALS = *range(4, 10), *range(10, 24, 2), *range(24, 44, 4), 48, 64, 96, 128, 256, 512
 _BY_LOG_OF_PERIOD, _BY_LOG_OF_CHILDREN, _BY_STEP_LATE = 3.2, 2.6, 0.12
-#: With two children, and with more, whose mean is compressed again.
+#: A codec's charge is given for two children, and for more, whose mean is compressed again.
 _BY_CODEC: dict[object, tuple[float, float]] = {
     None: (0, 0),
     "bf16": (0, 0),
@@ -30,7 +31,7 @@ _BY_CODEC: dict[object, tuple[float, float]] = {
     "int4": (0.1, 0.5),
     "sign": (2.4, 5),
 }
-#: The steps that make up for a rise of one percent, as a share.
+#: This share of extra steps makes up for a rise of one percent.
 _STEPS_FOR_A_PERCENT = 0.08
 #: A transfer's time varies, and a late one stops the workers.
 _MARGIN = 1.05
@@ -39,11 +40,15 @@ _GENTLE = FlatSpectrum(lr=0.5)
 
 
 def is_slow_link_plan(level: Level) -> bool:
+    """Return whether the level is of the kind planned here, which its flat spectrum shows."""
     return isinstance(level.outer_optimizer, FlatSpectrum)
 
 
 def suits(network: Network, workload: Workload, options: Collection[str], leeway: float) -> bool:
-    """Only where it has been seen to do no harm."""
+    """Return whether to plan for a slow link, which we do only where it was seen to do no harm.
+
+    A ``leeway`` above 1 lets a somewhat faster link count as slow.
+    """
     exact = network.wire_seconds(-1, workload.model, Level(1)) + 2 * network.tiers[-1].latency
     return (
         "outer_optimizer" in options
@@ -57,6 +62,11 @@ def suits(network: Network, workload: Workload, options: Collection[str], leeway
 def candidates(
     network: Network, workload: Workload, options: Collection[str], longest: int
 ) -> Iterator[Level]:
+    """Yield the last levels worth comparing, with periods up to ``longest``.
+
+    There is one for each codec, number of fragments and period that ``options`` allow. Each has
+    just enough overlap to hide its transfer, as far as its interval allows.
+    """
     codecs = (None, "int8", "int4", "sign") if "compress" in options else (None,)
     most = min(len(workload.tensors), _MOST_FRAGMENTS) if "fragments" in options else 1
     for codec, fragments, interval in product(codecs, range(max(most, 1), 0, -1), _INTERVALS):
@@ -76,14 +86,16 @@ def candidates(
 
 
 def intervals(fragments: int, longest: int) -> list[int]:
-    """The steps between turns that are worth trying."""
-    return [each for each in _INTERVALS if each * fragments <= longest] or [2]
+    """Return the numbers of steps between two fragments' rounds that are worth trying."""
+    return [steps for steps in _INTERVALS if steps * fragments <= longest] or [2]
 
 
 def outlook(network: Network, workload: Workload, level: Level, period: int) -> tuple[float, float]:
-    """The seconds that it adds to a step, and the factor that it adds to the steps."""
+    """Predict what the level costs at this period: the seconds that it adds to each step, and the
+    factor by which it multiplies the steps needed to reach a given loss.
+    """
     hidden, children = level.overlap_steps * workload.step_seconds, network.children[-1]
-    waits = sum(max(each - hidden, 0) for each in flights(network, workload, level))
+    waits = sum(max(flight - hidden, 0) for flight in flights(network, workload, level))
     coding = network.coding * workload.parameters * level.eager
     rise = (
         _BY_LOG_OF_PERIOD * math.log(max(period / _SHORTEST, 1))
@@ -97,7 +109,7 @@ def outlook(network: Network, workload: Workload, level: Level, period: int) -> 
 
 
 def flights(network: Network, workload: Workload, level: Level) -> list[float]:
-    """Each fragment's round."""
+    """Predict the seconds that each fragment's round takes, with a margin."""
     whole = _MARGIN * network.wire_seconds(-1, workload.model, level)
     whole += network.coding * workload.parameters * bool(level.compress)
     hops = network.tiers[-1].latency * (2 + (network.children[-1] > 2))
@@ -106,6 +118,7 @@ def flights(network: Network, workload: Workload, level: Level) -> list[float]:
 
 @functools.lru_cache(64)
 def _shares(tensors: tuple[int, ...], fragments: int) -> list[float]:
+    """Return each fragment's share of the model's values."""
     if not sum(tensors):
         return [1 / fragments] * fragments
     return [sum(tensors[at] for at in run) / sum(tensors) for run in cut_evenly(tensors, fragments)]

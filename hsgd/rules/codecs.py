@@ -1,4 +1,7 @@
-"""Blocks of numbers to bytes and back. Values are (rows, size), and their bytes (rows, bytes)."""
+"""The built-in codecs, which turn blocks of numbers into bytes and back.
+
+Values have the shape (rows, size). Their encoded bytes, called ``wire``, have (rows, bytes).
+"""
 
 from __future__ import annotations
 
@@ -19,17 +22,22 @@ _SMALLEST_SCALE = 2.0**-110
 
 
 class Coder(abc.ABC):
-    """Codes a chunk. It is its three abstract methods; the other two may be made faster."""
+    """Encodes and decodes one chunk, with error feedback.
+
+    A subclass needs only the three abstract methods. It may override the other two to be faster.
+    """
 
     @abc.abstractmethod
-    def bytes_for(self, size: int) -> int: ...
+    def bytes_for(self, size: int) -> int:
+        """Return how many bytes a row of ``size`` values takes."""
 
     @abc.abstractmethod
     def pack(self, values: Tensor, wire: Tensor) -> None:
-        """Write the values to the bytes, and leave in them what those miss."""
+        """Encode ``values`` into ``wire``, and leave in ``values`` the error of that encoding."""
 
     @abc.abstractmethod
-    def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor: ...
+    def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the values that ``wire`` stands for, in a tensor that the caller may overwrite."""
 
     def encode(
         self,
@@ -38,7 +46,7 @@ class Coder(abc.ABC):
         values: Tensor | None = None,
         anchor: Tensor | None = None,
     ) -> Tensor:
-        """Fill ``wire`` with residual + values - anchor. What it misses is the new residual."""
+        """Encode residual + values - anchor into ``wire``, and leave the error in ``residual``."""
         if values is not None:
             residual += values if anchor is None else values - anchor
         self.pack(residual, wire)
@@ -47,7 +55,10 @@ class Coder(abc.ABC):
     def total(
         self, wires: Sequence[Tensor], shares: Sequence[float], out: Tensor, onto: bool = False
     ) -> Tensor:
-        """The sum of all rows times their shares, in ``out`` or added ``onto`` it."""
+        """Decode all rows of ``wires``, and write their sum, weighted by ``shares``, to ``out``.
+
+        With ``onto``, the sum is added to what ``out`` holds.
+        """
         # Plain products and sums round alike on any machine, so the children stay identical.
         terms = self._scaled(stacked(wires), out.new_tensor(shares).view(-1, 1))
         if len(terms) > 1:
@@ -59,22 +70,22 @@ class Coder(abc.ABC):
 
 
 def stacked(wires: Sequence[Tensor]) -> Tensor:
+    """Join the rows of several messages. A single message is not copied."""
     return wires[0] if len(wires) == 1 else torch.cat(list(wires))
 
 
 class BlockCoder(Coder):
-    """One that treats every block alone."""
+    """A coder that encodes each block of ``BLOCK`` values by itself, into ``width`` bytes."""
 
-    #: Bytes for one block.
     width: int
 
     @abc.abstractmethod
     def encode_blocks(self, values: Tensor, wire: Tensor) -> None:
-        """``pack``, from (..., BLOCK) values to (..., width) bytes."""
+        """Do what ``pack`` does, for values of shape (..., BLOCK) and bytes of (..., width)."""
 
     @abc.abstractmethod
     def decode_blocks(self, wire: Tensor, factors: Tensor) -> Tensor:
-        """The values times ``factors``, in their dtype."""
+        """Return the decoded blocks times ``factors``, in the dtype of ``factors``."""
 
     def bytes_for(self, size: int) -> int:
         return size // BLOCK * self.width
@@ -91,7 +102,7 @@ class BlockCoder(Coder):
 
 
 class Exact(BlockCoder):
-    """For a level that sends changes and does not compress them."""
+    """Sends values as they are, for a level that sends pseudo-gradients without compression."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype, self.width = dtype, BLOCK * dtype.itemsize
@@ -104,6 +115,8 @@ class Exact(BlockCoder):
 
 
 class BFloat16(BlockCoder):
+    """Rounds each value to bfloat16."""
+
     width = 2 * BLOCK
 
     def encode_blocks(self, values: Tensor, wire: Tensor) -> None:
@@ -115,11 +128,14 @@ class BFloat16(BlockCoder):
 
 
 class Integers(BlockCoder):
-    """Signed integers of 4, 8 or 16 bits, and a bfloat16 scale, which has float32's range."""
+    """Sends signed integers of 4, 8 or 16 bits, and one scale for each block.
+
+    The scale is a bfloat16, which has float32's range.
+    """
 
     def __init__(self, bits: int) -> None:
         self._bits, self._top = bits, 2 ** (bits - 1) - 1
-        # The digit of a block's largest value. With 16 bits, a scale's rounding needs room too.
+        # A block's largest value maps to this. With 16 bits, the scale's rounding needs room too.
         self._reach = self._top - self._top // 128
         self._scales = _SMALLEST_SCALE, 0.99 * _BFLOAT16.max / self._top
         self.width = BLOCK * bits // 8 + 2
@@ -167,12 +183,13 @@ class Integers(BlockCoder):
         return values.mul_(scale * factors)
 
     def _fields(self, wire: Tensor) -> tuple[Tensor, Tensor]:
+        """Return views of the blocks' integers and of their scales."""
         digits = wire[..., :-2].view(torch.int16 if self._bits == 16 else torch.int8)
         return digits, wire[..., -2:].view(torch.bfloat16)
 
 
 class Signs(BlockCoder):
-    """A bit for each value, and a byte for the mean size of a block's values that are not zero.
+    """Sends a bit for each value, and a byte for the mean size of a block's non-zero values.
 
     That byte is a float32's bits from the 21st on, less an offset: four steps to each power of two,
     from 2**-44 to 2**20. Smaller sizes count as zero, and wait in the residual.
@@ -205,7 +222,7 @@ def _signs_of_bytes(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class Padded(Coder):
-    """For a chunk with ``gaps`` between its tensors, and a coder that cannot send a zero."""
+    """Keeps the padding between a chunk's tensors at zero, for a coder that cannot send a zero."""
 
     def __init__(self, coder: Coder, gaps: Sequence[slice]) -> None:
         self._coder, self._gaps = coder, gaps
@@ -222,6 +239,7 @@ class Padded(Coder):
 
 
 def cleared(values: Tensor, parts: Sequence[slice]) -> Tensor:
+    """Set these columns of ``values`` to zero in place, and return ``values``."""
     for part in parts:
         values[:, part] = 0
     return values

@@ -28,6 +28,7 @@ _library: ctypes.CDLL | None = None
 
 @functools.cache
 def build() -> bool:
+    """Compile and load ``kernels.c``, and return whether that worked. Only the first call tries."""
     global _library
     try:
         with tempfile.TemporaryDirectory(prefix="hsgd-") as folder:
@@ -55,9 +56,10 @@ def encode(
     values: Tensor | None,
     anchor: Tensor | None,
 ) -> bool:
+    """Do the work of ``Integers.encode`` in C, or return false and change nothing."""
     if _library is None or not _fit(bits, [residual, values, anchor], [wire]):
         return False
-    pointers = (None if e is None else e.data_ptr() for e in (residual, wire, values, anchor))
+    pointers = (None if t is None else t.data_ptr() for t in (residual, wire, values, anchor))
     _library.encode(bits, residual.numel() // BLOCK, reach, *scales, *pointers)
     return True
 
@@ -65,21 +67,26 @@ def encode(
 def total(
     bits: int, wires: Sequence[Tensor], shares: Sequence[float], out: Tensor, onto: bool
 ) -> bool:
+    """Do the work of ``Integers.total`` in C, or return false and change nothing."""
     count = len(wires)
     if _library is None or count != len(shares) or not _fit(bits, [out], wires):
         return False
-    rows = (_POINTER * count)(*(each.data_ptr() for each in wires)), (_FLOAT * count)(*shares)
-    _library.total(bits, out.numel() // BLOCK, count, *rows, out.data_ptr(), onto)
+    rows = (_POINTER * count)(*(wire.data_ptr() for wire in wires))
+    factors = (_FLOAT * count)(*shares)
+    _library.total(bits, out.numel() // BLOCK, count, rows, factors, out.data_ptr(), onto)
     return True
 
 
 def _fit(bits: int, values: Sequence[Tensor | None], wires: Sequence[Tensor]) -> bool:
-    """C checks nothing: each must be one dense row of the right length."""
-    given = [each for each in values if each is not None]
+    """Return whether each tensor is one dense CPU row of the right length and dtype.
+
+    The C code checks nothing itself.
+    """
+    given = [row for row in values if row is not None]
     blocks = given[0].shape[1] // BLOCK
-    forms = [(each, torch.float32, blocks * BLOCK) for each in given]
-    forms += [(each, torch.uint8, blocks * (BLOCK * bits // 8 + 2)) for each in wires]
+    forms = [(row, torch.float32, blocks * BLOCK) for row in given]
+    forms += [(wire, torch.uint8, blocks * (BLOCK * bits // 8 + 2)) for wire in wires]
     return all(
-        each.is_cpu and each.dtype == dtype and each.shape == (1, size) and each.is_contiguous()
-        for each, dtype, size in forms
+        row.is_cpu and row.dtype == dtype and row.shape == (1, size) and row.is_contiguous()
+        for row, dtype, size in forms
     )

@@ -1,15 +1,21 @@
-"""Landing an overlapped round's mean on buffers and moments that have moved on meanwhile."""
+"""Merging an overlapped round's result into buffers and moments that have changed meanwhile."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-#: State of torch's optimizers that may well change its sign.
+#: These entries in the state of torch's optimizers may well change their sign.
 _SIGNED = ("/momentum_buffer", "/exp_avg", "/grad_avg", "/ax", "/prev")
 
 
 def landed(name: str, now: Tensor, before: Tensor, result: Tensor) -> Tensor:
+    """Return the new value of a buffer or moment, which was ``before`` when the round began.
+
+    As a rule, the round's move, ``result - before``, is added to the value ``now``. A boolean takes
+    the result only if it has not changed, and a buffer with the rule "one" only if none of it has.
+    ``name`` is the tensor's name, as ``replica/extras.py`` describes it.
+    """
     if now.dtype == torch.bool:
         return torch.where(now == before, result, now)
     if name.startswith("one/"):  # taken whole, or not at all

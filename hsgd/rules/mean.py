@@ -12,22 +12,25 @@ from hsgd.schedule.numbers import sum_dtype
 
 @dataclass(frozen=True)
 class WeightedMean:
-    """One contributor's values, plus everyone's weighted deviation from them."""
+    """Computes a mean as one contributor's values plus everyone's weighted deviation from them.
 
-    #: If not, values may be infinite on purpose, as in an attention mask.
+    It implements ``Mean`` of ``comm/base.py``, which describes the methods.
+    """
+
+    #: If this is false, values may be infinite on purpose, as in an attention mask.
     finite: bool = True
 
     def deviation(self, values: Tensor, reference: Tensor, share: float | Tensor) -> Tensor:
         share = share.to(values.device) if isinstance(share, Tensor) else share
-        return (values - self._origin(reference)).mul_(share)
+        return (values - self._baseline(reference)).mul_(share)
 
     def total(self, reference: Tensor, deviations: Tensor) -> Tensor:
-        return deviations.add_(self._origin(reference))
+        return deviations.add_(self._baseline(reference))
 
     def blend(
         self, left: Tensor, right: Tensor, share: float, out: Tensor, alike: bool = False
     ) -> Tensor:
-        """The case of two, in which ``right`` has ``share``. ``out`` may be ``left``.
+        """Write the mean of two tensors to ``out``, which may be ``left``. ``right`` has ``share``.
 
         ``lerp`` is the fastest, but only plain sums and products round ``alike`` on any machine.
         """
@@ -41,7 +44,8 @@ class WeightedMean:
             deviations += self.deviation(left, left, 1 - share)
         return out.copy_(self.total(left, deviations))
 
-    def _origin(self, reference: Tensor) -> Tensor:
+    def _baseline(self, reference: Tensor) -> Tensor:
+        """Return the reference to measure from. Unless ``finite``, its infinities become 0."""
         wide = reference.to(sum_dtype(reference.dtype))
         return wide if self.finite else wide.nan_to_num(0.0, 0.0, 0.0)
 

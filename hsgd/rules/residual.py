@@ -1,4 +1,4 @@
-"""What compression has held back from each local child, and will send next time."""
+"""Error feedback: what compression has held back from each local child, and will send next time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ _NARROW = Integers(16)
 
 
 class Residual:
-    """A ``narrow`` one keeps 16 bits a value, to make room for an overlapped round's copy of the
+    """Stores the error feedback of ``rows`` senders, with ``size`` values each.
+
+    A ``narrow`` one keeps 16 bits a value, to make room for an overlapped round's copy of the
     model. That misses 2**-20 of a block's largest change at worst, as float32's own rounding does
     for a change of a sixteenth of the weights.
     """
@@ -23,13 +25,16 @@ class Residual:
     ) -> None:
         self._dtype, self.narrow = dtype, narrow
         self._width = _NARROW.width if narrow else BLOCK
-        #: As (rows, blocks, values or bytes).
+        #: Its shape is (rows, blocks, width), where a block is values or, if narrow, bytes.
         self.stored = storage.zeros(
             (rows, size // BLOCK, self._width), torch.uint8 if narrow else dtype
         )
 
     def read(self, part: slice, out: Tensor | None = None) -> Tensor:
-        """The values themselves or, if it is narrow, a copy that must be written back."""
+        """Return a part's values, to be changed in place and then passed to ``write``.
+
+        They are a view or, if the residual is narrow, a decoded copy, which may be put in ``out``.
+        """
         stored = self._part(part)
         if not self.narrow:
             return stored
@@ -38,12 +43,12 @@ class Residual:
         return _NARROW.total([stored], [1.0], out)
 
     def write(self, part: slice, values: Tensor) -> None:
-        """Of what ``read`` gave, which is spent by this."""
+        """Store the values that ``read`` returned. Do not use them again: this may spoil them."""
         if self.narrow:
             _NARROW.encode(values, self._part(part))
 
     def load(self, saved: Tensor) -> None:
-        """From the ``stored`` of one of either kind."""
+        """Load the ``stored`` tensor of a saved residual, whether that one was narrow or not."""
         if saved.shape == self.stored.shape:
             self.stored.copy_(saved)
         elif self.narrow:

@@ -15,7 +15,10 @@ Place = str | os.PathLike[str]
 
 
 class Storage:
-    """``place`` is ``"device"``, ``"host"``, or a folder."""
+    """Allocates the levels' state where the user's ``outer_storage`` says.
+
+    ``place`` is ``"device"``, ``"host"``, or a folder for memory-mapped files.
+    """
 
     def __init__(self, place: Place, model_device: torch.device) -> None:
         if not isinstance(place, str | os.PathLike):
@@ -29,6 +32,7 @@ class Storage:
         self.device = model_device if place == "device" else torch.device("cpu")
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Allocate zeros in this storage. They can be written to outside inference mode too."""
         count = math.prod(shape)
         with torch.inference_mode(False):
             if self._folder is None or not count:
@@ -36,15 +40,20 @@ class Storage:
             return self._mapped(count, dtype).view(tuple(shape))
 
     def adopt(self, tensors: Sequence[Tensor]) -> None:
-        """Move tensors that others have made into mapped files, if that is the place."""
+        """Move tensors made elsewhere, such as an outer optimizer's state, into mapped files.
+
+        It does nothing unless the place is a folder.
+        """
         if self._folder is None:
             return
-        strays = [each for each in tensors if each.numel() and not each.is_shared()]
-        for dtype in {each.dtype for each in strays}:  # one mapping for many: they are limited
-            alike = [each for each in strays if each.dtype == dtype]
-            sizes = [each.numel() for each in alike]
-            for each, home in zip(alike, self.zeros([sum(sizes)], dtype).split(sizes), strict=True):
-                each.data = home.view(each.shape).copy_(each)
+        strays = [tensor for tensor in tensors if tensor.numel() and not tensor.is_shared()]
+        for dtype in {tensor.dtype for tensor in strays}:  # one mapping for many: they are limited
+            alike = [tensor for tensor in strays if tensor.dtype == dtype]
+            sizes = [tensor.numel() for tensor in alike]
+            for tensor, home in zip(
+                alike, self.zeros([sum(sizes)], dtype).split(sizes), strict=True
+            ):
+                tensor.data = home.view(tensor.shape).copy_(tensor)
 
     def _mapped(self, count: int, dtype: torch.dtype) -> Tensor:
         size = count * dtype.itemsize

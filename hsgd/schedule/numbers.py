@@ -1,4 +1,4 @@
-"""How values are counted and added up, wherever they are."""
+"""Sizes, limits and dtypes that all packages share, and the formatting of numbers for messages."""
 
 from __future__ import annotations
 
@@ -8,24 +8,25 @@ import torch
 
 #: Where a rule has state, every tensor starts a new block, so that no scale mixes two tensors.
 BLOCK = 64
-#: The most values of one tensor that a rule which goes by pieces is given at once.
+#: A user's codec or mean is given at most this many values of one tensor at once: a piece.
 PIECE = 2**16
 MOST_WORKERS, MOST_TIERS = 2**20, 8
-#: It becomes part of a key in a store.
+#: A site's name must match this, since it becomes part of a key in a store.
 SITE_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Means and state are kept in this, so that half precision is rounded once."""
+    """Return the dtype for means and state, in which half precision is rounded only once."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def figure(value: float) -> str:
-    """Three digits or more, and no exponent."""
+    """Format a number with three significant digits or more, and no exponent."""
     return f"{value:,.0f}" if value >= 100 else f"{Decimal(f'{value:.3g}'):f}"
 
 
 def duration(seconds: float) -> str:
+    """Format a length of time in a unit that suits it, from milliseconds to days."""
     for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.3g} {unit}"

@@ -1,4 +1,4 @@
-"""What a level's options may be besides names and numbers."""
+"""The objects that a level's options can be: codecs, outer optimizers, and their stored form."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 
 from hsgd.errors import require_not_negative, require_positive
 
-#: From the contributors' changes, a row each, and their shares, which add up to 1: one change.
+#: It turns the contributors' changes, a row each, and their shares, which add up to 1, into one.
 Aggregate = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -30,11 +30,11 @@ class Codec(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, values: Tensor) -> Sequence[Tensor]:
-        """The tensors to send. Their shapes and dtypes may depend only on ``len(values)``."""
+        """Return the tensors to send, whose shapes and dtypes depend only on ``len(values)``."""
 
     @abc.abstractmethod
     def decode(self, parts: Sequence[Tensor], size: int) -> Tensor:
-        """The ``size`` values that ``parts`` stand for, the same on every worker."""
+        """Return the ``size`` values that ``parts`` stand for, the same on every worker."""
 
     def __repr__(self) -> str:
         plain = bool | int | float | str
@@ -44,7 +44,7 @@ class Codec(abc.ABC):
 
 @dataclass(frozen=True)
 class TopK(Codec):
-    """Sends this share of each piece's values, the largest, each with two bytes for its place.
+    """Sends the largest ``fraction`` of each piece's values, each with two bytes for its index.
 
     >>> import torch
     >>> codec = TopK(0.5)
@@ -98,17 +98,21 @@ class FlatSpectrum:
             object.__setattr__(self, "matrices", tuple(self.matrices))
 
     def __call__(self, parameters: list[nn.Parameter]) -> optim.Optimizer:
-        """What steps the anchor. Rounds find the mark on it, and flatten the gradients first."""
+        """Build the optimizer that steps the anchor.
+
+        It is plain SGD with a ``flat_spectrum`` attribute, by which rounds know to flatten the
+        gradients first.
+        """
         optimizer = optim.SGD(parameters, self.lr, self.momentum, nesterov=self.momentum > 0)
         vars(optimizer)["flat_spectrum"] = self
         return optimizer
 
 
-_STORABLE = {each.__name__: each for each in (TopK, FlatSpectrum)}
+_STORABLE = {kind.__name__: kind for kind in (TopK, FlatSpectrum)}
 
 
 def stored_form(option: Any) -> Any:
-    """As JSON. Code is never stored: ``True`` stands for it."""
+    """Return a level's option as a JSON value. Code is never stored: ``True`` stands for it."""
     if type(option) in _STORABLE.values():
         settings = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(option).items()}
         return {"kind": type(option).__name__} | settings
@@ -116,6 +120,7 @@ def stored_form(option: Any) -> Any:
 
 
 def from_stored_form(stored: Any) -> Any:
+    """Rebuild an option from ``stored_form``'s result. The ``True`` for code stays as it is."""
     if not isinstance(stored, dict):
         return stored
     if stored.get("kind") not in _STORABLE:
