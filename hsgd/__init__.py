@@ -1,6 +1,6 @@
 """Hierarchical local SGD for PyTorch."""
 
-from hsgd import _moved, dchag
+from hsgd import dchag
 from hsgd.checkpoint.loading import load, load_mean
 from hsgd.checkpoint.saving import Saving, save
 from hsgd.checkpoint.stopping import StopSignal
@@ -9,6 +9,7 @@ from hsgd.comm.options import TransportOptions
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.tracker import DivergenceTracker
+from hsgd.engine.migration import register_pickled_names as _register_pickled_names
 from hsgd.errors import CheckpointError, MismatchError, NoCheckpoint, SyncError
 from hsgd.optimizer import HSGD
 from hsgd.planning.auto import Auto
@@ -30,7 +31,7 @@ from hsgd.simulator.simulator import Simulator
 from hsgd.sites.settings import Sites
 from hsgd.telemetry.monitor import Monitor
 
-_moved.install()
+_register_pickled_names()
 
 __version__ = "0.1.0"
 

@@ -76,7 +76,7 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -
     apply, extra = prepared
     apply()
     team.run_id = manifest.get("run", "")
-    live.run.settle_load()
+    live.run.replace_outdated()
     if changes:
         warnings.warn(
             f"{path} was saved with {changes}. All workers start from the weighted mean of its "

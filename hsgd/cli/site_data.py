@@ -5,10 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 
 from hsgd.data.cube import Cube
-from hsgd.errors import MismatchError, SyncError
+from hsgd.errors import MismatchError
 from hsgd.sites.settings import open_store
-
-_KEY, _TRIES = "train.json", 30
 
 
 def require_same_meaning(flags: Namespace, cube: Cube) -> None:
@@ -23,13 +21,7 @@ def require_same_meaning(flags: Namespace, cube: Cube) -> None:
         "bands": [name for each in cube.fields for name in each.bands],
         "classes": cube.classes,
     }
-    store = open_store(flags.store, {}, flags.timeout)
-    for tries in range(_TRIES):
-        if (theirs := store.write_once(_KEY, own)) is not None:
-            break
-        store.pause(tries, 1.0)
-    else:
-        raise SyncError(f"the store neither takes {_KEY} nor shows one")
+    theirs = open_store(flags.store, {}, flags.timeout).claim("train.json", own)
     for kind, mine in own.items():
         if mine and theirs.get(kind) and mine != theirs[kind]:
             raise MismatchError(

@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from hsgd.schedule.hierarchy import Hierarchy
-from hsgd.schedule.level import SiteLevel
 
 _NAMES = ("inside groups", "between groups")
 
 
 def traffic_by_level(
-    hierarchy: Hierarchy, steps: int, gradient_bytes: float, sent: Sequence[float]
+    hierarchy: Hierarchy,
+    steps: int,
+    gradient_bytes: float,
+    sent: Sequence[float],
+    store: bool = False,
 ) -> list[dict[str, Any]]:
     """In a ring all-reduce, each worker sends 2(n-1)/n gradients a step to the next worker."""
     workers = hierarchy.workers
     per_link = steps * gradient_bytes * 2 * (workers - 1) / workers
     ring = [hierarchy.meeting_level(worker, (worker + 1) % workers) for worker in range(workers)]
     names = [*[_NAMES[0]] * (len(sent) - 1), _NAMES[1]] if len(sent) > 1 else ["between workers"]
-    if isinstance(hierarchy.levels[-1], SiteLevel):
+    if store:
         names = [*["inside the site"] * (len(sent) - 1), "to the store"]
     return [
         {"name": name, "bytes": int(sent[at]), "all_reduce_bytes": round(ring.count(at) * per_link)}

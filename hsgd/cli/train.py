@@ -200,7 +200,8 @@ class Training:
         from hsgd.telemetry.plot import plot_run  # matplotlib is slow to load, and only we need it
 
         steps = self.optimizer.steps - self._first_step
-        levels = traffic_by_level(self.optimizer.hierarchy, steps, gradient, sent)
+        is_site = self.optimizer.run.site_name is not None
+        levels = traffic_by_level(self.optimizer.hierarchy, steps, gradient, sent, store=is_site)
         value = scores["model"]
         self._write(
             "summary", value=value, scores=scores, levels=levels, measuring_bytes=int(measuring)

@@ -17,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from hsgd.comm.handshake import Header, Participants
@@ -25,19 +24,11 @@ from hsgd.comm.stopwatch import Stopwatch
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.errors import SyncError
 from hsgd.schedule.hierarchy import Group, Hierarchy
-from hsgd.schedule.numbers import BLOCK
+from hsgd.schedule.numbers import BLOCK, Form
 
 T = TypeVar("T")
 #: A task yields the number of ticks to pause for, which must be the same on all members.
 ChunkTask = Generator[int, None, T]
-
-
-class Form(NamedTuple):
-    """The length and dtype of one row of a message, and the device on which it is wanted."""
-
-    size: int
-    dtype: torch.dtype
-    device: torch.device
 
 
 class ChunkAssignment(NamedTuple):
@@ -73,6 +64,8 @@ class Constraints(NamedTuple):
     pooled: bool = True
     cuts: Sequence[int] | None = None
     unsplittable: Sequence[tuple[int, int]] = ()
+    #: Whether every child needs the state, or only a chunk's reduce root.
+    at_holders: bool = False
 
     def cut(self, size: int, count: int) -> list[tuple[int, int]]:
         """Cut ``size`` values into about ``count`` chunks, and return their starts and stops."""

@@ -21,10 +21,10 @@ from torch import Tensor
 
 from hsgd._torch import new_backend
 from hsgd.comm.background import within
-from hsgd.comm.base import ChunkTask, Form, Mean
+from hsgd.comm.base import ChunkTask, Mean
 from hsgd.comm.failures import PeerLost
 from hsgd.comm.keepalive import keeping_alive
-from hsgd.schedule.numbers import sum_dtype
+from hsgd.schedule.numbers import Form, sum_dtype
 
 #: Unless this is 0 when a communicator is built, NCCL's watchdog ends the process on an error.
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"

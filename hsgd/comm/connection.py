@@ -15,7 +15,6 @@ from torch import Tensor
 
 from hsgd._torch import backends_of, new_backend
 from hsgd.comm.background import Overdue, within
-from hsgd.comm.base import Form
 from hsgd.comm.collectives import Collectives
 from hsgd.comm.failures import FailureBoard, Note, PeerLost
 from hsgd.comm.keepalive import keeping_alive
@@ -24,6 +23,7 @@ from hsgd.comm.neighbours import find_neighbours
 from hsgd.comm.options import TransportOptions
 from hsgd.comm.shared_memory import SharedMemory
 from hsgd.errors import SyncError
+from hsgd.schedule.numbers import Form
 
 CONSTRUCTION = "construction at step 0"
 #: JSON up to this length takes one message, and longer JSON two.

@@ -73,6 +73,7 @@ class Participants:
     nonfinite: tuple[int, ...]
     same_anchor: bool = True
     same_parameters: bool = True
+    all_finished_after: int | None = None
 
 
 def describe_handshake(header: Header, level: int) -> str:

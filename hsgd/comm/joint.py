@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Form
 from hsgd.comm.connection import Connection
 from hsgd.errors import SyncError
+from hsgd.schedule.numbers import Form
 
 #: For each connection, the dimension in which its ranks split a tensor, or None if they do not.
 Splits = Sequence[int | None]

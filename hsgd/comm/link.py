@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from hsgd._torch import unprofiled
-from hsgd.comm.base import Form
 from hsgd.comm.failures import PeerLost
 from hsgd.comm.scratch import Scratch, size_class
 from hsgd.comm.shared_memory import SharedMemory
+from hsgd.schedule.numbers import Form
 
 #: The timeout holds for each part, so that a large chunk on a slow link does not pass for silence.
 _PART_BYTES = 4 * 2**20

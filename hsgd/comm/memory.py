@@ -15,7 +15,6 @@ from hsgd.comm.base import (
     ChunkAssignment,
     ChunkTask,
     Constraints,
-    Form,
     Mean,
     ShardPlan,
     at_once,
@@ -26,7 +25,7 @@ from hsgd.comm.stopwatch import Stopwatch
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.errors import SyncError
 from hsgd.schedule.hierarchy import Group, Hierarchy
-from hsgd.schedule.numbers import BLOCK, sum_dtype
+from hsgd.schedule.numbers import BLOCK, Form, sum_dtype
 
 T = TypeVar("T")
 #: A chunk has this many values over all rows, to fit a CPU's cache or keep an accelerator busy.
@@ -95,7 +94,7 @@ class MemoryCommunicator:
         count: int | None,
     ) -> ShardPlan:
         children = len(hierarchy.children(group))
-        swap = hierarchy.levels[group.level].sends_changes and children <= 2
+        swap = constraints.at_holders and children <= 2
         assignments = self._assignments(form.size, children, None if swap else 0, constraints)
         return ShardPlan(
             "children", assignments, len(assignments), [True] * len(constraints.unsplittable)

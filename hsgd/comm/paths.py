@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from hsgd.comm.base import ChunkAssignment, ChunkTask, Form, Mean
+from hsgd.comm.base import ChunkAssignment, ChunkTask, Mean
 from hsgd.comm.collectives import CollectiveHop, Collectives
 from hsgd.comm.link import Link
 from hsgd.comm.tree import Node
-from hsgd.schedule.numbers import sum_dtype
+from hsgd.schedule.numbers import Form, sum_dtype
 
 #: A chunk task pauses for this many ticks after it posts a message inside a child.
 _INNER_LAG = 2

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hsgd.comm import shard_plans
 from hsgd.comm.background import in_background
-from hsgd.comm.base import ChunkTask, Constraints, Form, Path, ShardPlan, interleave
+from hsgd.comm.base import ChunkTask, Constraints, Path, ShardPlan, interleave
 from hsgd.comm.connection import Connection
 from hsgd.comm.failures import Note
 from hsgd.comm.handshake import Header, Operation, Participants, describe_handshake
@@ -26,6 +26,7 @@ from hsgd.comm.topology import Topology
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.errors import SyncError
 from hsgd.schedule.hierarchy import Group, Hierarchy
+from hsgd.schedule.numbers import Form
 
 T = TypeVar("T")
 

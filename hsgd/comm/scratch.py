@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Form
+from hsgd.schedule.numbers import Form
 
 #: The allocator reuses smaller buffers by itself.
 _SMALLEST_POOLED = 2**15

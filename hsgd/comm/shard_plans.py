@@ -11,11 +11,11 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from hsgd.comm.base import ChunkAssignment, Constraints, Form, ShardPlan, even_cuts
+from hsgd.comm.base import ChunkAssignment, Constraints, ShardPlan, even_cuts
 from hsgd.comm.neighbours import SLOT_BYTES
 from hsgd.comm.tree import Node
 from hsgd.schedule.hierarchy import Group, Hierarchy
-from hsgd.schedule.numbers import BLOCK
+from hsgd.schedule.numbers import BLOCK, Form
 
 Cuts = Sequence[tuple[int, int]]
 
@@ -97,7 +97,7 @@ def plan_state(
     of ``None`` chooses one, and 0 stands for the contiguous shards of stored format 1.
     """
     children, total = hierarchy.children(group), form.size * form.dtype.itemsize
-    at_holders, pooled = hierarchy.levels[group.level].sends_changes, constraints.pooled
+    at_holders, pooled = constraints.at_holders, constraints.pooled
     swap = at_holders and len(children) <= 2
     if most_bytes == CPU_CHUNK_BYTES:
         inbox = max(_INBOX_BYTES // len(children), _SMALLEST_CHUNK_BYTES)

@@ -10,7 +10,8 @@ from torch import Tensor
 from hsgd.comm.handshake import Header, Operation
 from hsgd.divergence.split import Divergence, noise_shares, summarise
 from hsgd.divergence.vectors import blocks
-from hsgd.engine.observers import Measuring, ObservedRun
+from hsgd.engine.measurement import Measurement
+from hsgd.engine.observers import ObservedRun
 from hsgd.replica.base import Shard
 from hsgd.schedule.numbers import as_float64
 
@@ -27,15 +28,17 @@ def measure(
     the noise and the divergence without it. Of three, the last two give the noise alone.
     """
     step, hierarchy, weights = run.steps, run.hierarchy, run.weights
-    with run.meeting(Header(operation, step, layout, step if samples is None else None)) as meeting:
-        if meeting.anyone_finished or not samples:
+    with run.measuring(
+        Header(operation, step, layout, step if samples is None else None)
+    ) as workers:
+        if workers.anyone_finished or not samples:
             return None
         rows = _empty_rows(run)
         for spread_over in dict.fromkeys(shard.spread_over for shard in samples[0]):
             tensors = [[s.values for s in each if s.spread_over == spread_over] for each in samples]
             vector = (torch.stack(each, dim=1) for each in zip(*map(blocks, tensors), strict=True))
-            rows += meeting.over_shards(_distances(meeting, vector, _empty_rows(run)), spread_over)
-        table = meeting.gather(rows).numpy()
+            rows += workers.over_shards(_distances(workers, vector, _empty_rows(run)), spread_over)
+        table = workers.gather(rows).numpy()
     distances = table[:, :-1]
     if len(samples) > 1:
         noise_variance = float(table[:, -1] @ weights / sum(weights))
@@ -44,7 +47,7 @@ def measure(
     return summarise(distances, hierarchy, weights, step, noise_variance)
 
 
-def _distances(meeting: Measuring, vector: Iterable[Tensor], rows: Tensor) -> Tensor:
+def _distances(workers: Measurement, vector: Iterable[Tensor], rows: Tensor) -> Tensor:
     """From blocks of (local workers, samples, columns), add to ``rows`` each worker's distance at
     each level and, last, its noise variance.
     """
@@ -54,7 +57,7 @@ def _distances(meeting: Measuring, vector: Iterable[Tensor], rows: Tensor) -> Te
         mean = block[:, :1].clone() if block.shape[1] == 3 else block
         for level in range(rows.shape[1] - 1):
             gap = mean.clone()
-            meeting.average(level, mean)
+            workers.average(level, mean)
             gap -= mean
             wide = as_float64(gap[:, 0])
             rows[:, level] += (wide * gap[:, -1].to(wide.device)).sum(1).cpu()

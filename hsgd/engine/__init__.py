@@ -1,1 +1,1 @@
-"""One round, the state of its rules, and the schedule that calls for it."""
+"""The schedule's walk and one round, for ranks, the simulator and sites alike."""

@@ -2,82 +2,102 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.connection import Connection
+from hsgd.comm.exchange import ElasticExchange
 from hsgd.comm.handshake import Header
 from hsgd.replica.base import Replicas
 from hsgd.replica.chunks import Rows
 from hsgd.replica.payload import Payload
 from hsgd.replica.tensors import checksum_of
 from hsgd.rules.storage import Storage
-from hsgd.schedule.hierarchy import Group
+from hsgd.schedule.hierarchy import Group, Hierarchy
 
 
 @dataclass
 class Context:
+    """What a front end gives its engine: the local models, and the means to reach the others.
+
+    Attributes:
+        comm: reaches this job's workers.
+        replicas: the local workers' models and optimizers.
+        storage: where the levels keep their state.
+        seed: for random choices that all workers must make alike.
+        heals: whether a worker with non-finite values takes the others' result. If not, all stop.
+        timeout: the longest wait for another rank.
+        elastic: the last level's exchange, if that level spans jobs which come and go.
+        changed_at: the step at which the levels were last changed. Periods count from it.
+        payload: views of the models' tensors as of the last ``refresh``, a row for each worker.
+        shard_links: connections among a worker's shards. The first set is the training thread's,
+            and each level that overlaps has one more.
+        away: the workers of simulated sites that are away.
+    """
+
     comm: Communicator
     replicas: Replicas
     storage: Storage
     seed: int = 0
-    #: Whether a worker with non-finite values takes the others' result, rather than ending the run.
     heals: bool = False
     timeout: timedelta = timedelta(minutes=10)
-    #: The step at which the levels were last changed. Periods count from it.
+    elastic: ElasticExchange | None = None
     changed_at: int | None = None
-    #: Views with a leading axis of local workers, as of the last ``look``.
     payload: Payload = field(default_factory=Payload)
-    #: Among a worker's shards: one for the training thread, then one for each overlapping level.
-    joints: list[list[Connection]] = field(default_factory=list)
-    #: Makes the last level's ``GroupState``, where that reaches beyond the communicator.
-    last_level: Callable[..., Any] | None = None
-    #: The workers of simulated sites that are away.
+    shard_links: list[list[Connection]] = field(default_factory=list)
     away: frozenset[int] = frozenset()
-
-    def joint(self, lane: int) -> list[Connection]:
-        if lane >= len(self.joints):
-            raise ValueError(
-                "a flat spectrum joins shards, which needs connections that only a collective call "
-                "can open: use hsgd.load, or call set_levels with these levels first"
-            )
-        return self.joints[lane]
-
-    def phase(self, step: int) -> int:
-        return step - (self.changed_at or 0)
-
-    def rows_of(self, groups: Sequence[Group]) -> Rows:
-        """Their local members, in rising order."""
-        here = self.comm.local_workers
-        return Rows(sorted(w - here.start for group in groups for w in group.workers if w in here))
 
     @property
     def inner(self) -> torch.optim.Optimizer:
+        """The optimizer that takes the local steps; in a simulation, one of them."""
         return self.replicas.learners()[0].optimizer
 
     @property
     def parameters(self) -> list[Tensor]:
+        """Views of the synced parameters, by slot."""
         return self.payload.parameters
 
-    def look(self) -> None:
-        """Find the tensors again: users rebind them."""
+    @property
+    def has_joined(self) -> bool:
+        """Whether the last level's anchor is that of a run which this job shares with others."""
+        return self.elastic is not None and bool(self.elastic.position.run)
+
+    def is_elastic(self, hierarchy: Hierarchy, level: int) -> bool:
+        """Whether this level has children outside the job."""
+        return self.elastic is not None and level == len(hierarchy.levels) - 1
+
+    def levels_with_state(self, hierarchy: Hierarchy) -> list[int]:
+        """List the levels whose rounds are more than a plain mean of this job's workers."""
+        levels = enumerate(hierarchy.levels)
+        return [at for at, level in levels if level.options or self.is_elastic(hierarchy, at)]
+
+    def phase(self, step: int) -> int:
+        """Count the steps since the present levels came into force."""
+        return step - (self.changed_at or 0)
+
+    def rows_of(self, groups: Sequence[Group]) -> Rows:
+        """Find the rows of these groups' local members, in rising order."""
+        here = self.comm.local_workers
+        return Rows(sorted(w - here.start for group in groups for w in group.workers if w in here))
+
+    def refresh(self) -> None:
+        """Find the models' tensors again, since users rebind them."""
         self.payload = self.replicas.payload()
 
     def announce(self, header: Header) -> Header:
-        """The header, completed by a look at the local workers' tensors."""
-        self.look()
+        """Complete a header with the tensors' layout, and the workers that are not finite."""
+        self.refresh()
         broken = tuple(self.comm.local_workers[row] for row in self.payload.nonfinite_rows())
         return replace(header, layout=self.payload.layout, nonfinite=broken)
 
     def checksum(self, slots: slice) -> int:
-        """Of these parameters' values."""
-        self.look()
+        """Take a checksum of these parameters' values."""
+        self.refresh()
         total = 0
         for tensor in self.replicas.synced.enrolled[slots]:
             total = checksum_of(tensor, total)

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from hsgd.comm.base import at_once
 from hsgd.comm.handshake import Header, Operation
-from hsgd.engine import tasks
 from hsgd.engine.fragment import Fragment
 from hsgd.engine.group import GroupState
 from hsgd.replica.chunks import Writer
 
 
 def is_due(state: GroupState, header: Header) -> bool:
-    """Not for a child whose members are all out of data. Collective over this worker's child."""
+    """Say whether this worker's child guesses: not if all its members are out of data.
+
+    Collective over that child.
+    """
     comm, level = state.context.comm, state.group.level
     if not level:
         return header.finished_after is None
@@ -24,27 +26,26 @@ def is_due(state: GroupState, header: Header) -> bool:
 
 
 def move(state: GroupState, fragment: Fragment, models: Tensor, step: int) -> Tensor:
-    """Write each local child's guess, from its row of ``models``, and return those."""
-    assert fragment.outer is not None
-    context, assignments, guesses = state.context, fragment.plan.assignments, models.clone()
-    held = [(at, place, slice(*assignments[at][:2])) for at, place in fragment.held.items()]
-    frozen = fragment.span.parts_of(set(context.replicas.synced.frozen()), assignments)
+    """Write each local child's guess, made from its row of ``models``, and return the guesses."""
+    context, chunks, guesses = state.context, fragment.plan.assignments, models.clone()
+    parts = [slice(chunk.start, chunk.stop) for chunk in chunks]
+    frozen = fragment.span.parts_of(set(context.replicas.synced.frozen()), chunks)
     for model, guess in zip(models, guesses, strict=True):
-        values = model.new_empty(held[-1][1].stop if held else 0)
-        for at, place, part in held:
-            torch.sub(fragment.anchor_at(at)[0], model[part], out=values[place])
-        fragment.outer.rehearse(values, fragment.preparer(False, step))
-        for at, place, part in held:
-            guess[part] = values[place]
+        values = torch.empty_like(fragment.chain.anchor[0])
+        for at, place in fragment.held.items():
+            torch.sub(fragment.anchor_at(at)[0], model[parts[at]], out=values[place])
+        fragment.chain.rehearse(values, step)
+        for at, place in fragment.held.items():
+            guess[parts[at]] = values[place]
             for still in frozen.get(at, ()):
-                guess[part][still] = model[part][still]
+                guess[parts[at]][still] = model[parts[at]][still]
     if state.group.level:
-        sharing = state.group, fragment, lambda ctx: at_once(guesses[:, ctx.part]), guesses
-        context.comm.stream(tasks.filling(context.comm, *sharing))
-    writer = Writer(state.members)
-    for chunk, assignment in zip(fragment.chunks(), assignments, strict=True):
-        writer.write(chunk, state.by_member(guesses[:, assignment.start : assignment.stop]))
-    # As the model holds them, which may be narrower.
-    for chunk, assignment in zip(fragment.chunks(), assignments, strict=True):
-        chunk.read_into(state.representatives, guesses[:, assignment.start : assignment.stop])
+        comm = context.comm
+        comm.stream(fragment.filling(comm, lambda chunk: at_once(guesses[:, chunk.part]), guesses))
+    writer, views = Writer(state.members), fragment.views()
+    for view, part in zip(views, parts, strict=True):
+        writer.write(view, state.by_member(guesses[:, part]))
+    # The model may hold them in a narrower dtype, and the landing must undo exactly that.
+    for view, part in zip(views, parts, strict=True):
+        view.read_into(state.representatives, guesses[:, part])
     return guesses

@@ -14,7 +14,7 @@ from hsgd.comm.connection import Connection
 from hsgd.comm.handshake import Header, Operation, on_all
 from hsgd.comm.ranks import RankCommunicator
 from hsgd.comm.traffic import LevelTraffic
-from hsgd.engine import handover, stored, stored_rules
+from hsgd.engine import handover, membership, stored, stored_rules
 from hsgd.engine.context import Context
 from hsgd.engine.measurement import Measurement
 from hsgd.engine.scheduler import RoundScheduler
@@ -27,15 +27,21 @@ T = TypeVar("T")
 
 
 class Engine(RoundScheduler):
-    """``CheckpointedRun``, and the changing of levels."""
+    """Does all that hsgd does between a job's inner steps, whichever back end carries the rounds.
+
+    ``HSGD`` and ``Simulator`` each hold one. To the scheduler of rounds it adds what users do more
+    rarely: changing the levels, and saving and loading. It holds the step count and the rules'
+    state, and its ``Context`` holds the models and the connections. Observers and checkpoints see
+    it only as a ``CheckpointedRun``, where the methods that they use are described.
+    """
 
     interrupted = False
-    site_name: str | None = None
 
     def __init__(self, context: Context, warmup_steps: int = 0) -> None:
         super().__init__(context, warmup_steps)
         self.replicas, self.seed, self.heals = context.replicas, context.seed, context.heals
         self.weights, self.local_workers = self.comm.weights, self.comm.local_workers
+        self.site_name = None if context.elastic is None else context.elastic.name
         self.given_hierarchy: Hierarchy | None = self.hierarchy
 
     @property
@@ -44,7 +50,7 @@ class Engine(RoundScheduler):
 
     @property
     def job(self) -> str | None:
-        return getattr(getattr(self.comm, "connection", None), "job", None)
+        return self.comm.connection.job if isinstance(self.comm, RankCommunicator) else None
 
     @property
     def device(self) -> torch.device:
@@ -59,28 +65,35 @@ class Engine(RoundScheduler):
         return self.mean.showing
 
     def traffic(self) -> tuple[LevelTraffic, ...]:
-        return self.comm.traffic(self.held)
+        *inner, last = self.comm.traffic(self.held)
+        return *inner, last if self.context.elastic is None else self.context.elastic.traffic(last)
 
     @contextlib.contextmanager
-    def meeting(self, header: Header) -> Iterator[Measurement]:
+    def measuring(self, header: Header) -> Iterator[Measurement]:
         with self.stopwatch.timing(header.operation):
             yield Measurement(self.context, header)
 
     def poll(self, operation: Operation, figures: Sequence[float]) -> list[list[float]]:
-        with self.meeting(Header(operation, self.steps, len(figures))) as meeting:
-            return meeting.poll(figures)
+        with self.measuring(Header(operation, self.steps, len(figures))) as measurement:
+            return measurement.poll(figures)
 
     def away(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        self.replace_outdated()
+        return contextlib.nullcontext() if self.context.elastic is None else membership.away(self)
+
+    def resolved(self, levels: Sequence[Level]) -> Hierarchy:
+        """Check levels against this job's workers, and return them as it would follow them."""
+        hierarchy = Hierarchy(levels, self.hierarchy.workers, self.hierarchy.hosts)
+        return hierarchy if self.context.elastic is None else membership.as_one_child(hierarchy)
 
     def start_automatic(self, levels: Sequence[Level]) -> None:
         """Before the first step, hand the levels over to a planner that begins with these."""
-        hierarchy, self.given_hierarchy = self.resolved(levels), None
+        hierarchy, self.given_hierarchy, self.state = self.resolved(levels), None, None
         self.expect(hierarchy.as_json())
         self.adopt(hierarchy, RuleState.of(self.context, hierarchy, 0), 0)
 
     def set_levels(self, levels: Sequence[Level]) -> None:
-        """A user's. If any worker's levels are refused, all raise and keep the old ones."""
+        """Go on under a user's levels. If any worker's are refused, all raise and keep the old."""
         if self.given_hierarchy is None:
             raise ValueError("the automatic mode sets the levels itself")
         self.prepare("set_levels()")
@@ -88,6 +101,10 @@ class Engine(RoundScheduler):
 
     def switch(self, levels: Sequence[Level], lazily: bool = False) -> None:
         current, hierarchy = self.hierarchy, self.resolved(levels)
+        if self.context.has_joined and self.state is not None:
+            hierarchy = membership.under_the_same_rule(self.state, hierarchy)
+            self.land(None)  # The run's next turn may be due at once under the new period.
+            membership.after_round(self)
 
         def build() -> RuleState | None:
             state = RuleState.of(self.context, hierarchy, self.steps)
@@ -95,12 +112,12 @@ class Engine(RoundScheduler):
             return state
 
         with self.stopwatch.timing(Operation.CHANGE_OF_LEVELS), self.precisely():
-            if handover.is_retiming(current, hierarchy):  # no model travels
+            if handover.is_retiming(current, hierarchy):  # No model travels.
                 if self.state is not None:
                     self.state.retime(hierarchy, self.steps)
                 self.adopt(hierarchy, self.state, self.steps)
                 return
-            self.agree_on_roster()
+            self.agree_on_parameters()
             self.expect(hierarchy.as_json())
             new = self._agreed(build, lambda state: state.describe() if state else [])
             self.land(None)
@@ -110,19 +127,16 @@ class Engine(RoundScheduler):
                 self.synchronize()
             self.adopt(hierarchy, new, self.steps)
             if new is not None:
-                new.take_stock(self.steps)
-            inheritance.settle()
+                new.follow_user(self.steps)
+            inheritance.pass_on()
             self.at_common_point &= not inheritance.anchor
 
     def start_afresh(self) -> None:
-        """All workers have been given the same weights, foreign to the rules' state."""
+        """Note that all workers were given the same weights, foreign to the rules' state."""
         self.at_common_point = True
         if self.state is not None:
             self.state.drop_in_flight()
             self.state.started, self.state.expected = False, None
-
-    def resolved(self, levels: Sequence[Level]) -> Hierarchy:
-        return Hierarchy(levels, self.hierarchy.workers, self.hierarchy.hosts)
 
     def own_weights(self) -> contextlib.AbstractContextManager[None]:
         return self.mean.own_weights()
@@ -135,31 +149,33 @@ class Engine(RoundScheduler):
 
     def check_state(self, state_dict: dict[str, Any]) -> None:
         _, schedule, options = stored.split(state_dict)
-        if schedule is not None:
+        if schedule is not None and self._can_resume(schedule, options):
             stored.prepared(self, self.given_hierarchy, schedule, options)
 
     @contextlib.contextmanager
     def loading(self, schedule: stored.Schedule, options: dict[str, Any] | None) -> Iterator[None]:
-        """Checks a stored state first, and takes it if the body succeeds."""
-        prepared = stored.prepared(self, self.given_hierarchy, schedule, options)
+        """Check a stored state first, and take it up if the body of ``with`` succeeds."""
+        if not self._can_resume(schedule, options):
+            yield
+            stored.restore_outdated(self, schedule)
+            return
+        hierarchy, state, synced = stored.prepared(self, self.given_hierarchy, schedule, options)
         yield
-        if self.given_hierarchy is None:  # whatever it says, a planner's levels are never fixed
+        if self.given_hierarchy is None:  # Whatever it says, a planner's levels are never fixed.
             schedule = replace(schedule, changed_at=schedule.changed_at or 0)
-        stored.restore(self, *prepared, schedule, options)
+        stored.restore(self, hierarchy, state, synced, schedule, options)
 
     def saved_rules(self) -> dict[str, Any] | None:
+        """Return the rules' part of a state dict, if any level keeps state."""
         self.renew_state()
         return stored_rules.saved_form(self.state, self.steps)
 
     def expect(self, levels: Sequence[dict[str, Any]]) -> None:
-        overlapping = sum("overlap_steps" in each["options"] for each in levels)
+        overlapping = sum("overlap_steps" in level["options"] for level in levels)
         self.comm.open_background(overlapping)
-        joints, may_join = (
-            self.context.joints,
-            any("outer_optimizer" in e["options"] for e in levels),
-        )
-        while may_join and len(joints) <= overlapping:
-            joints.append(self._among_shards("joining shards"))
+        links, may_join = self.context.shard_links, any(level["options"] for level in levels)
+        while may_join and len(links) <= overlapping:
+            links.append(self._among_shards("joining shards"))
 
     def note_load(self, *_: object) -> None:
         """Weights are about to be loaded. Inside ``averaged()`` they would not last."""
@@ -170,9 +186,6 @@ class Engine(RoundScheduler):
         if self.state is not None and not self.mean.showing:
             self.state.note_loaded()
 
-    def settle_load(self) -> None:
-        pass
-
     def connect(self, purpose: str) -> list[Connection]:
         found = self._among_shards(purpose)
         if isinstance(self.comm, RankCommunicator):
@@ -181,20 +194,32 @@ class Engine(RoundScheduler):
         return found
 
     def close(self) -> None:
-        """A round in flight is waited for, so that peers can finish."""
+        """Release all connections. A round in flight is waited for, so that peers can finish."""
+        elastic = self.context.elastic
+        if elastic is not None:  # Other jobs go on without this one, so its round is cut short.
+            elastic.leave()
         for flight in self.state.in_flight.values() if self.state else ():
             with contextlib.suppress(SyncError):
                 flight.wait()
         self.comm.close()
-        for connection in (each for joint in self.context.joints for each in joint):
+        for connection in (each for links in self.context.shard_links for each in links):
             connection.close()
+        if elastic is not None:
+            elastic.close()
+
+    def _can_resume(self, schedule: stored.Schedule, options: dict[str, Any] | None) -> bool:
+        """Say whether a stored state can be taken up whole: not if the run has gone on since."""
+        if self.context.elastic is None:
+            return True
+        same_levels = options is not None and schedule.levels == self.hierarchy.as_json()
+        return membership.stands_at(self, schedule.listeners) and same_levels
 
     def _among_shards(self, purpose: str) -> list[Connection]:
         groups = self.replicas.shard_groups()
-        return [Connection(each, self.context.timeout, purpose=purpose) for each in groups]
+        return [Connection(group, self.context.timeout, purpose=purpose) for group in groups]
 
     def _agreed(self, make: Callable[[], T], describe: Callable[[T], object]) -> T:
-        """``make()``, if it succeeds on every worker and shard, and all describe it alike."""
+        """Return ``make()``, if it succeeds on every rank, and all describe it alike."""
 
         def gather(report: dict[str, Any]) -> list[dict[str, Any]]:
             figures = ["error" in report, zlib.crc32(repr(report.get("result")).encode())]

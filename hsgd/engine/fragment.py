@@ -1,9 +1,8 @@
-"""One group's state for one fragment of the parameters: anchor, residuals and outer optimizer."""
+"""One group's state for one fragment of the parameters, and how its members share that state."""
 
 from __future__ import annotations
 
 import bisect
-import functools
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
@@ -11,191 +10,213 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Constraints, Form
+from hsgd.comm.base import ChunkTask, Communicator, Constraints
+from hsgd.comm.exchange import ChunkContext
+from hsgd.engine import tasks
 from hsgd.engine.context import Context
-from hsgd.engine.flattening import Flattening
+from hsgd.engine.matrices import Matrices
 from hsgd.replica.chunks import Chunk, Rows
 from hsgd.replica.span import Span
 from hsgd.rules import kernels
-from hsgd.rules.coding import Coding
-from hsgd.rules.outer import OuterStep, Prepare
+from hsgd.rules.chain import Chain
+from hsgd.rules.coding import codings_for
+from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.residual import Residual
+from hsgd.rules.storage import Storage
+from hsgd.rules.transforms import Needs
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level
-from hsgd.schedule.numbers import BLOCK
+from hsgd.schedule.numbers import BLOCK, Form
 
 #: Below this many values, a whole residual is smaller than a round's working space.
 NARROW_RESIDUAL_FROM = 2**22
 
 
 class Fragment:
-    """The *anchor* is the result of the level's last round. Its chunks lie with their owners; or
-    with their keepers, where each child sends the pseudo-gradient that it measures from it.
+    """Cuts a span of parameters into chunks, and maps this process's chunks onto its ``Chain``.
+
+    Where children send changes, each child needs the anchor to measure its change from, so a chunk
+    of it lies with its holder in every child. Otherwise it lies with the chunk's reduce root alone.
+
+    Attributes:
+        turn: in which of a period's turns it is synced.
+        plan: its chunks, and who holds each.
+        held: by chunk that this process holds, where it lies in the chain's anchor.
+        rooted: by chunk of which this process is the reduce root, where it lies in the residuals
+            that only roots keep.
+        codings: by chunk, if the children send changes.
+        anchor_checksum: see ``Header``.
+        last_step: the step of its last round.
     """
 
     def __init__(
         self, context: Context, hierarchy: Hierarchy, group: Group, rows: int, span: Span, turn: int
     ) -> None:
         """``rows`` counts the local children."""
-        self.span, self.turn, self._context, self.rows = span, turn, context, rows
-        self._place, level = (hierarchy, group), hierarchy.levels[group.level]
+        self._context, self._hierarchy, self._group = context, hierarchy, group
+        self.span, self.turn, self._rows = span, turn, rows
         self.form = Form(span.size, span.dtype, context.storage.device)
-        #: See ``Header.origin``.
-        self.anchor_checksum = 0
-        #: The step of its last round.
-        self.last_step = 0
-        factory = level.outer_optimizer
-        setting = span.shapes, span.dtype, context.storage
-        self.outer = OuterStep(factory, *setting) if callable(factory) else None
-        self.has_anchor = bool(level.sends_changes or self.outer)
-        recipe = self.outer and self.outer.recipe
-        self._flattening = Flattening(context, span, recipe) if recipe else None
-        #: The positions of those that are flattened.
-        self.matrices = list(self._flattening.costs) if self._flattening else []
-        self.level = level
+        self.anchor_checksum = self.last_step = 0
+        level = hierarchy.levels[group.level]
+        self.chain = chain = Chain(level, span, context.storage)
+        self._is_elastic = context.is_elastic(hierarchy, group.level)
+        self.sends_changes = level.sends_changes or self._is_elastic
+        self.has_anchor = self.sends_changes or chain.has_outer_step
+        if Needs.MATRIX in chain.needs:
+            links = 1 + bisect.bisect_left(hierarchy.overlapping, group.level)
+            patterns = chain.recipe.matrices if chain.recipe else None
+            matrices = Matrices(context, span, patterns, links)
+            chain.matrices, chain.join_shards = matrices.positions, matrices.join_shards
         self._allocate(None)
 
-    def retune(self, level: Level) -> None:
-        """Residuals are kept as plain values, so they suit any codec."""
-        self.level, self.coding = level, None
-        if level.sends_changes:
-            cuts = [(assignment.start, assignment.stop) for assignment in self.plan.assignments]
-            self.coding = Coding(level, self.span, cuts, self.form.device)
+    def recode(self, level: Level) -> None:
+        """Take up a level's codec. Residuals are kept as plain values, so they suit any."""
+        self.chain.level = level
+        cuts = [(chunk.start, chunk.stop) for chunk in self.plan.assignments]
+        self.codings = codings_for(level, self.span, cuts * self.sends_changes, self.form.device)
+        coded = sum(coding.wire_bytes for coding in self.codings) / max(self.span.size, 1)
+        self.bytes_each = coded if self.sends_changes else self.span.dtype.itemsize
         on_cpu = self.form[1:] == (torch.float32, torch.device("cpu"))
-        large = self.rows == 1 and self.span.size >= kernels.WORTH_BUILDING
+        large = self._rows == 1 and self.span.size >= kernels.WORTH_BUILDING
         if level.compress and on_cpu and large:
             kernels.build()
 
-    def preparer(self, background: bool, step: int) -> Prepare:
-        """What is done to a whole gradient before the outer step."""
-        if self._flattening is None:
-            return lambda _: None
-        hierarchy, group = self._place
-        lane = 1 + hierarchy.overlapping.index(group.level) if background else 0
-        return functools.partial(self._flattening.apply, lane=lane, step=step)
-
-    def chunks(self) -> list[Chunk]:
-        """Of the parameters."""
+    def views(self) -> list[Chunk]:
+        """Return views of the local workers' parameters, cut as the plan says."""
         span, context = self.span, self._context
-        if [each.shape[1:] for each in span.of(context.parameters)] != span.shapes:
+        parameters = span.of(context.parameters)
+        if [parameter.shape[1:] for parameter in parameters] != span.shapes:
             raise ValueError(
                 "a parameter's shape has changed, but the level options' state has not"
             )
-        return context.payload.chunks(
-            span.tensors, span.of(context.parameters), self.plan.assignments, BLOCK
-        )
+        return context.payload.chunks(span.tensors, parameters, self.plan.assignments, BLOCK)
 
     def anchor_at(self, at: int) -> Tensor:
-        return self._anchor[:, self.held[at]]
-
-    def held_anchor(self) -> Tensor:
-        return self._anchor
-
-    def anchor_of(self, position: int) -> Tensor:
-        """Of a parameter that is held whole."""
-        return self._anchor[0, self._where[position]].view(self.span.shapes[position])
+        """Return the anchor of a chunk that this process holds, as (1, size)."""
+        return self.chain.anchor[:, self.held[at]]
 
     def take_as_anchor(self, row: Rows) -> None:
-        """One local worker's model."""
-        for at, chunk in enumerate(self.chunks() if self.has_anchor else ()):
+        """Make one local worker's model the anchor."""
+        for at, view in enumerate(self.views() if self.has_anchor else ()):
             if at in self.held:
-                chunk.read_into(row, self.anchor_at(at))
+                view.read_into(row, self.anchor_at(at))
 
     def move_anchor(self, change: Tensor, offset: int) -> None:
-        """Add (1, size), which begins at ``offset`` in the whole model."""
+        """Add a change of (1, size) that begins at ``offset`` in the whole model."""
         for at in self.held:
-            first, last = (self.span.offset + each for each in self.plan.assignments[at][:2])
+            first, last = (self.span.offset + end for end in self.plan.assignments[at][:2])
             start, stop = max(first, offset), min(last, offset + change.shape[1])
             if start < stop:
                 own = self.anchor_at(at)[:, start - first : stop - first]
                 own += change[:, start - offset : stop - offset]
 
+    def filling(
+        self, comm: Communicator, reduce: tasks.Reduce, whole: Tensor
+    ) -> list[ChunkTask[None]]:
+        """Make tasks that put what ``reduce`` gives each holder into ``whole``, all over its child.
+
+        They follow a handshake, as all tasks do.
+        """
+
+        def write(chunk: ChunkContext, values: Tensor) -> None:
+            whole[:, chunk.part] = values
+
+        paths = comm.paths([self._group], self.plan, self.span.dtype.itemsize)
+        return tasks.for_chunks(tasks.contexts(comm, self.plan, paths, self.form), reduce, write)
+
+    def whole(self, reduce: tasks.Reduce, rows: int = 1) -> Tensor:
+        """Run the tasks of ``filling`` now, and return what they have filled."""
+        comm, (size, dtype, device) = self._context.comm, self.form
+        whole = torch.empty(rows, size, dtype=dtype, device=device)
+        comm.stream(self.filling(comm, reduce, whole))
+        return whole
+
     def forget(self) -> None:
+        """Drop all state, for a new start from other weights."""
         for tensor in self._tensors().values():
             tensor.zero_()
-        if self.outer is not None:
-            self.outer.reset()
+        self.chain.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        outer = None if self.outer is None else self.outer.optimizer.state_dict()
-        numbers = {
+        """Return this process's share of the state, under the names that are stored."""
+        outer = self.chain.outer
+        return {
             "origin": self.anchor_checksum,
             "last_step": self.last_step,
             "chunks": self.chunk_count,
+            "tensors": self._tensors(),
+            "outer_optimizer": None if outer is None else outer.optimizer.state_dict(),
         }
-        return numbers | {"tensors": self._tensors(), "outer_optimizer": outer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a saved share. If it was cut into other chunks, this fragment is cut likewise."""
         self.anchor_checksum, self.last_step = state["origin"], state["last_step"]
         if state["chunks"] not in (None, self.chunk_count):
             self._allocate(state["chunks"])
+        chain, tensors = self.chain, state["tensors"]
+        if self._is_elastic:  # Only a job that has published a mean has that residual.
+            chain.mean_feedback = ErrorFeedback()
+            if "mean_error" in tensors:
+                host = Storage("host", self.form.device)
+                chain.mean_feedback.init(chain.anchor.shape[1], self.span.dtype, host)
         if self.has_anchor:
-            self._anchor.copy_(state["tensors"]["last"].flatten(1))
+            chain.anchor.copy_(tensors["last"].flatten(1))
         for name, residual in self._residuals().items():
-            residual.load(state["tensors"][name])
-        if self.outer is not None:
-            self.outer.load_state_dict(state["outer_optimizer"])
+            residual.load(tensors[name])
+        for name, vector in chain.vectors.items():
+            vector.copy_(tensors[name])
+        if chain.outer is not None:
+            chain.outer.load_state_dict(state["outer_optimizer"])
 
     def _allocate(self, count: int | None) -> None:
-        (hierarchy, group), storage, dtype = self._place, self._context.storage, self.span.dtype
-        level, constraints = self.level, self._constraints()
-        self.plan = self._context.comm.plan_state(hierarchy, group, self.form, constraints, count)
-        assignments = self.plan.assignments
-        # Where a chunk may end at any block, the number of seats gives the same deal again.
-        self.chunk_count = (
-            self.plan.chunk_count
-            if constraints.cuts or constraints.unsplittable or count == 0
-            else len(assignments)
+        """Cut the span into ``count`` chunks, or as the back end likes, and make room for state."""
+        context, chain, level, span = self._context, self.chain, self.chain.level, self.span
+        # Jobs of any size can swap a tensor that lies whole with one worker of each.
+        whole = range(len(span.shapes)) if self._is_elastic else chain.matrices
+        # Costs go by whole sizes, so that all shards of a tensor choose the same holder. A tensor
+        # that may be split goes with the range before it.
+        sizes = [tensor.numel() for tensor in span.of(context.replicas.synced.enrolled)]
+        by_pieces = level.by_pieces or Needs.TENSOR in chain.needs
+        constraints = Constraints(
+            pooled=Needs.FRAGMENT not in chain.needs,
+            cuts=span.piece_starts() if by_pieces else None,
+            unsplittable=[(span.starts[at] if n else 0, sizes[at]) for n, at in enumerate(whole)],
+            at_holders=self.sends_changes,
         )
-        self.retune(level)
-        if self._flattening is not None:
-            self._flattening.hold(self._held_matrices())
-        #: By chunk, where it lies in the anchor and in the owner's own residuals.
+        self.plan = plan = context.comm.plan_state(
+            self._hierarchy, self._group, self.form, constraints, count
+        )
+        # Where a chunk may end at any block, the number of chunks gives the same plan again.
+        is_even = not (constraints.cuts or constraints.unsplittable or count == 0)
+        self.chunk_count = len(plan.assignments) if is_even else plan.chunk_count
+        self.recode(level)
         self.held, size = self._packed(
-            (s.holds if self.coding else s.is_root) and self.has_anchor for s in assignments
+            self.has_anchor and (chunk.holds if self.sends_changes else chunk.is_root)
+            for chunk in plan.assignments
         )
-        self.owned, owned_size = self._packed(assignment.is_root for assignment in assignments)
-        self._anchor = storage.zeros((1, size), dtype)
-        self.residual = self.mean_residual = self.drift_residual = None
+        self.rooted, rooted_size = self._packed(chunk.is_root for chunk in plan.assignments)
+        held_whole = [at for at, is_held in zip(whole, plan.held_ranges, strict=True) if is_held]
+        chain.init(size, self._places(), held_whole, self._rows)
+        self.drift_feedback = ErrorFeedback()
         if level.compress and not level.residual_in_model:
-            large = dtype == torch.float32 and self.span.size >= NARROW_RESIDUAL_FROM
-            self.residual = Residual(
-                self.rows, size, dtype, storage, large and level.overlap_steps > 0
-            )
-        if level.compress and len(hierarchy.children(group)) > 2:
-            self.mean_residual = Residual(1, owned_size, dtype, storage)
+            large = span.dtype == torch.float32 and span.size >= NARROW_RESIDUAL_FROM
+            narrow = large and level.overlap_steps > 0
+            chain.feedback.init(size, span.dtype, context.storage, narrow)
+        if level.compress and len(self._hierarchy.children(self._group)) > 2:
+            chain.mean_feedback.init(rooted_size, span.dtype, context.storage)
             if level.correct_drift:
-                self.drift_residual = Residual(1, owned_size, dtype, storage)
-        self._where = self._places()
-        if self.outer is not None:
-            self.outer.bind(self._anchor[0], self._where)
-
-    def _held_matrices(self) -> list[int]:
-        return [
-            at for at, is_held in zip(self.matrices, self.plan.held_ranges, strict=True) if is_held
-        ]
-
-    def _constraints(self) -> Constraints:
-        """A tensor that is no hidden matrix goes with the one before it."""
-        costs = self._flattening.costs if self._flattening else {}
-        unsplittable = [(self.span.starts[at] * bool(n), costs[at]) for n, at in enumerate(costs)]
-        cuts = self.span.piece_starts() if self.level.by_pieces else None
-        return Constraints(not self.outer or self.outer.is_elementwise, cuts, unsplittable)
+                self.drift_feedback.init(rooted_size, span.dtype, context.storage)
 
     def _packed(self, chosen: Iterable[bool]) -> tuple[dict[int, slice], int]:
-        pairs = enumerate(zip(self.plan.assignments, chosen, strict=True))
-        sizes = {
-            at: assignment.stop - assignment.start
-            for at, (assignment, is_chosen) in pairs
-            if is_chosen
-        }
+        """Lay the chosen chunks end to end. Return where each lies, and their total size."""
+        chunks = enumerate(zip(self.plan.assignments, chosen, strict=True))
+        sizes = {at: chunk.stop - chunk.start for at, (chunk, is_chosen) in chunks if is_chosen}
         stops = dict(zip(sizes, accumulate(sizes.values()), strict=True))
-        return {at: slice(stop - sizes[at], stop) for at, stop in stops.items()}, sum(
-            sizes.values()
-        )
+        places = {at: slice(stop - sizes[at], stop) for at, stop in stops.items()}
+        return places, sum(sizes.values())
 
     def _places(self) -> list[slice]:
-        """Where each parameter's held values lie in the anchor."""
+        """Find where each parameter's held values lie in the anchor."""
         held = [(self.plan.assignments[at].start, place) for at, place in self.held.items()]
         starts = [start for start, _ in held]
 
@@ -209,14 +230,14 @@ class Fragment:
         return [slice(held_before(at), held_before(at + shape.numel())) for at, shape in pairs]
 
     def _residuals(self) -> dict[str, Residual]:
-        """By their stored names."""
         named = {
-            "errors": self.residual,
-            "mean_error": self.mean_residual,
-            "drift_error": self.drift_residual,
+            "errors": self.chain.feedback.residual,
+            "mean_error": self.chain.mean_feedback.residual,
+            "drift_error": self.drift_feedback.residual,
         }
-        return {name: each for name, each in named.items() if each is not None}
+        return {name: residual for name, residual in named.items() if residual is not None}
 
     def _tensors(self) -> dict[str, Tensor]:
-        anchor = {"last": self._anchor.unflatten(1, (-1, BLOCK))} if self.has_anchor else {}
-        return anchor | {name: each.stored for name, each in self._residuals().items()}
+        anchor = {"last": self.chain.anchor.unflatten(1, (-1, BLOCK))} if self.has_anchor else {}
+        residuals = {name: residual.stored for name, residual in self._residuals().items()}
+        return anchor | residuals | self.chain.vectors

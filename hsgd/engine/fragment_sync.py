@@ -1,4 +1,4 @@
-"""One fragment's part in a round: where its chunks are read from and written to.
+"""One fragment's part in a round: read, encode, reduce, step the anchor, and write.
 
 A blocking round works on the model itself. An overlapped one works on a copy made as it opens, so
 that its outcome cannot depend on timing, and leaves in that copy the move to its result.
@@ -7,179 +7,203 @@ that its outcome cannot depend on timing, and leaves in that copy the move to it
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import ChunkTask, Communicator
+from hsgd.comm.base import ChunkTask
+from hsgd.comm.exchange import ChunkContext, Reduction
 from hsgd.engine import eager, tasks
-from hsgd.engine.fragment import Fragment
-from hsgd.engine.group import GroupState
+from hsgd.engine.drift_sync import DriftSync
+from hsgd.engine.group import Contributors, GroupState
 from hsgd.engine.summary import ParameterSummary
-from hsgd.engine.tasks import ChunkContext, Contributors
-from hsgd.replica.chunks import Chunk, Rows, Writer
+from hsgd.replica.chunks import Writer
+from hsgd.rules.coding import Coding
+from hsgd.rules.mean import MEAN
 from hsgd.schedule.numbers import BLOCK
 
 
 class FragmentSync:
-    def __init__(
-        self, state: GroupState, fragment: Fragment, overlapped: bool, first: bool, step: int
-    ) -> None:
-        self.fragment, self._state, self._chunks = fragment, state, fragment.chunks()
-        self._comm: Communicator = state.background if overlapped else state.context.comm
-        self._shares = not overlapped or self._comm.shares_in_background
-        self._drift = state.drift if state.level.correct_drift else None
-        self._copy = self._gradients = None
-        self._has_gains = self._unsettled = False
-        self._step = step
-        #: Where an eager round has moved each local child meanwhile.
-        self._guess: Tensor | None = None
-        if overlapped:
-            self._copy = self._copied(
-                self._chunks, state.representatives, state.room_for_copy(fragment, first)
-            )
-        if self._copy is not None and self._drift is not None:
-            room = self._copy.new_empty(len(state.members), fragment.span.size)
-            self._gradients = self._copied(self._mean_gradients(), state.members, room)
-            self._clear_sums()
+    """Lives for one round, and is the ``Sender`` that the level's exchange is given.
 
-    def tasks(
-        self,
-        contributors: Contributors,
-        finished_after: dict[int, int],
-        plainly: bool,
-        seen: ParameterSummary,
-    ) -> list[ChunkTask[None]]:
-        """``plainly``, the members take their exact mean, which becomes the anchor."""
-        fragment, state, span = self.fragment, self._state, self.fragment.span
-        form = fragment.form._replace(dtype=span.exact_dtype(state.context.parameters))
-        frozen = span.parts_of(set(seen.frozen), fragment.plan.assignments)
-        self._skip(set() if plainly else set(seen.frozen) - set(seen.moving))
-        self._unsettled = not plainly and fragment.outer is not None and fragment.outer.waits
-        if plainly or fragment.coding is None:
-            rule = functools.partial(
-                tasks.exact, fragment, self._read, plainly, frozen, self.settle
-            )
-            bytes_each: float = form.dtype.itemsize
-        else:
-            rule = functools.partial(
-                tasks.coded, fragment, self._read, contributors, frozen, self.settle
-            )
-            form, bytes_each = form if self._copy is None else fragment.form, self._bytes_each()
-        paths = self._comm.paths([state.group], fragment.plan, bytes_each, contributors.left_out)
-        way = self._write, self._shares, self._skipped
-        own = tasks.tasks(self._comm, fragment.plan, paths, form, rule, *way)
-        idle = {w for w, steps in finished_after.items() if steps <= fragment.last_step}
-        return own if plainly else own + self._drift_journeys(contributors, idle)
+    The round calls ``prepare``, hands it to the exchange if it ``sends_changes``, streams its
+    ``tasks``, and calls ``close``. Constructing it makes an overlapped round's copy.
+    """
+
+    def __init__(
+        self, state: GroupState, index: int, step: int, overlapped: bool, keep_room: bool
+    ) -> None:
+        self._state, self.index, self._step = state, index, step
+        self.fragment = fragment = state.fragments[index]
+        self._views = fragment.views()
+        self._comm = state.background if overlapped else state.context.comm
+        self._broadcasts = not overlapped or self._comm.shares_in_background
+        self._copy: Tensor | None = None
+        if overlapped:
+            self._copy = state.room_for_copy(fragment, keep_room)
+            for view, chunk in zip(self._views, fragment.plan.assignments, strict=True):
+                view.read_into(state.representatives, self._copy[:, chunk.start : chunk.stop])
+        self._drift = DriftSync(state, fragment, overlapped) if state.level.correct_drift else None
+        # Where an eager round has moved each local child meanwhile.
+        self._guess: Tensor | None = None
+        # By chunk, what the codec has missed, if that stays in the model.
+        self._left_in_model: dict[int, Tensor] = {}
+        self._must_flush = False
 
     def move_eagerly(self) -> None:
+        """Move each local child to its guess at the result, as an eager round opens."""
         assert self._copy is not None
         self._guess = eager.move(self._state, self.fragment, self._copy, self._step)
 
-    def close(self) -> tuple[Tensor, Tensor | None] | None:
-        """After the journeys. If overlapped, each local child's move and gain in drift terms."""
-        self.settle()  # a shard with no values has had no journey
-        self.fragment.anchor_checksum, self.fragment.last_step = 0, self._step
+    def prepare(self, contributors: Contributors, summary: ParameterSummary, restart: bool) -> None:
+        """Choose the chunks that travel. To ``restart``, the exact mean becomes the anchor."""
+        fragment, state, span = self.fragment, self._state, self.fragment.span
+        self._contributors, self._restart = contributors, restart
+        self._frozen = span.parts_of(set(summary.frozen), fragment.plan.assignments)
+        self.sends_changes = fragment.sends_changes and not restart
+        form = fragment.form._replace(dtype=span.exact_dtype(state.context.parameters))
+        bytes_each = fragment.bytes_each if self.sends_changes else form.dtype.itemsize
+        if self.sends_changes and self._copy is not None:
+            form = fragment.form
+        paths = self._comm.paths([state.group], fragment.plan, bytes_each, contributors.left_out)
+        chunks = tasks.contexts(self._comm, fragment.plan, paths, form)
+        # A parameter that rests here may still move in another job, and an outer step that waits
+        # needs every chunk.
+        sends_all = restart or state.is_elastic or fragment.chain.waits
+        resting = set() if sends_all else set(summary.frozen) - set(summary.moving)
+        self._skipped = self._chunks_within(resting)
+        self.chunks: Sequence[ChunkContext] = [c for c in chunks if c.at not in self._skipped]
+        self._writer = Writer(state.members, len(self.chunks) * state.context.payload.overlaps)
         if self._copy is not None:
-            gains = self._gradients[: len(self._copy)] if self._has_gains else None  # type: ignore[index]
-            return _in_blocks(self._copy), None if gains is None else _in_blocks(gains)
-        if self._drift is not None:
-            self._drift.note_gains(self.fragment.span.tensors, self._state.members)
-            self._clear_sums()
-        return None
-
-    def settle(self) -> None:
-        if self._unsettled and self.fragment.outer is not None:
-            self._unsettled = False
-            self.fragment.outer.settle(self.fragment.preparer(self._copy is not None, self._step))
-
-    def _skip(self, resting: set[int]) -> None:
-        """Chunks that hold nothing else do not travel, unless the outer step needs them all."""
-        fragment, state, assignments = self.fragment, self._state, self.fragment.plan.assignments
-        coupled = fragment.outer is not None and fragment.outer.waits
-        parts = fragment.span.parts_of(() if coupled else resting, assignments).items()
-        self._skipped = {
-            a for a, e in parts if e[0] == slice(0, assignments[a].stop - assignments[a].start)
-        }
-        travelling = len(assignments) - len(self._skipped)
-        self._writer = Writer(state.members, travelling * state.context.payload.overlaps)
-        for copy in (each for each in (self._copy, self._gradients) if each is not None):
             for at in self._skipped:
-                copy[:, assignments[at].start : assignments[at].stop] = 0
+                self._copy[:, chunks[at].part] = 0
 
-    def _read(self, ctx: ChunkContext) -> Tensor:
-        if self._copy is None:
-            return self._chunks[ctx.at].read(self._state.representatives, ctx.form, ctx.empty)
-        return self._copy[:, ctx.part].to(ctx.form.dtype)
+    def encode(self, chunk: ChunkContext) -> Tensor | None:
+        fragment, senders = self.fragment, self._contributors.local
+        if not chunk.assignment.holds or not len(senders):
+            return None
+        wire, residuals = fragment.chain.feedback.update(
+            fragment.codings[chunk.at],
+            self._read(chunk, fragment.span.dtype),
+            fragment.held[chunk.at],
+            anchor=fragment.anchor_at(chunk.at),
+            senders=senders,
+            frozen=self._frozen.get(chunk.at, ()),
+            empty=chunk.empty,
+        )
+        if self._state.level.residual_in_model:
+            self._left_in_model[chunk.at] = residuals
+        return wire
 
-    def _write(self, ctx: ChunkContext, result: Tensor) -> None:
+    def reducer(self, chunk: ChunkContext) -> Coding:
+        return self.fragment.codings[chunk.at]
+
+    def encode_mean(self, chunk: ChunkContext, mean: Tensor) -> Tensor:
+        fragment, frozen = self.fragment, self._frozen.get(chunk.at, ())
+        return fragment.chain.mean_feedback.update(
+            self.reducer(chunk), mean, fragment.rooted[chunk.at], frozen=frozen, empty=chunk.empty
+        )[0]
+
+    def tasks(
+        self, reduction: Reduction, finished_after: Mapping[int, int]
+    ) -> list[ChunkTask[None]]:
+        """Make the tasks that take the fragment to the round's result, and then its drift terms."""
+        fragment = self.fragment
+        self._must_flush = fragment.chain.waits and not (self._restart or reduction.missed)
+        frozen = fragment.span.parts_of(set(reduction.frozen), fragment.plan.assignments)
+        reduce: tasks.Reduce = self._from_models
+        if self.sends_changes:
+            reduce = functools.partial(self._from_changes, reduction, frozen)
+        own = tasks.for_chunks(self.chunks, reduce, self._write, self._broadcasts)
+        if self._drift is None or self._restart:
+            return own
+        idle = {worker for worker, steps in finished_after.items() if steps <= fragment.last_step}
+        left_out = self._contributors.left_out
+        return own + self._drift.tasks(self._comm, left_out, idle, self._skipped, self._broadcasts)
+
+    def close(self) -> tuple[Tensor, Tensor | None] | None:
+        """End the sync. If it overlapped, return each local child's move and its drift gain."""
+        self._flush()  # A shard with no values has had no task to do this.
+        self.fragment.anchor_checksum, self.fragment.last_step = 0, self._step
+        gains = None if self._drift is None else self._drift.close()
         if self._copy is None:
-            self._writer.write(self._chunks[ctx.at], self._state.by_member(result))
+            return None
+        return _in_blocks(self._copy), None if gains is None else _in_blocks(gains)
+
+    def _from_changes(
+        self, reduction: Reduction, frozen: Mapping[int, Sequence[slice]], chunk: ChunkContext
+    ) -> ChunkTask[Any]:
+        """Each child sends its change, and moves its own copy of the anchor by the combined one."""
+        fragment, holds = self.fragment, chunk.assignment.holds
+        change = yield from reduction.change(self, chunk)
+        if reduction.missed:
+            result = change(fragment.anchor_at(chunk.at).clone(), True) if holds else None
         else:
-            own = self._copy[:, ctx.part]
-            since = own if self._guess is None else self._guess[:, ctx.part]
-            torch.sub(result.to(ctx.form.dtype), since, out=own)
+            if holds:
+                room = functools.partial(self._room, chunk)
+                place = fragment.held[chunk.at]
+                fragment.chain.add_change(place, change, frozen.get(chunk.at, ()), room)
+            del change  # It holds the messages, which are not needed while the task waits.
+            result = yield from self._new_anchor(chunk)
+        left = self._left_in_model.pop(chunk.at, None)
+        return result if left is None or result is None else left.add_(result)
 
-    def _drift_journeys(self, contributors: Contributors, idle: set[int]) -> list[ChunkTask[None]]:
-        """Workers that are out of data have no gradient, which is not a gradient of zero."""
-        state, fragment, comm, copy = self._state, self.fragment, self._comm, self._gradients
-        silent = idle.union(contributors.left_out)
-        active = [at for at, child in enumerate(state.children) if not silent.issuperset(child)]
-        if len(active) < 2 or self._drift is None:
-            return []
-        self._has_gains, children = True, len(state.representatives)
-        means = self._mean_gradients() if copy is None else []
-        terms = (
-            fragment.span.chunks(self._drift.terms, fragment.plan.assignments)
-            if copy is None
-            else []
-        )
+    def _from_models(self, chunk: ChunkContext) -> ChunkTask[Any]:
+        """Each child sends its model. The root takes their mean, and any outer step towards it."""
+        fragment = self.fragment
+        own = self._read(chunk, chunk.form.dtype) if chunk.assignment.holds else None
+        result = yield from chunk.path.mean(own, chunk.form, MEAN)
+        del own
+        if fragment.chain.has_outer_step and not self._restart:
+            if chunk.assignment.is_root:
+                place, frozen = fragment.held[chunk.at], self._frozen.get(chunk.at, ())
+                fragment.chain.step_towards(place, result, frozen, self._room(chunk))
+            del result
+            result = yield from self._new_anchor(chunk)
+        result = yield from chunk.path.broadcast(result, chunk.form)
+        if self._restart and chunk.at in fragment.held:
+            fragment.anchor_at(chunk.at).copy_(result.to(chunk.form.dtype))
+        return result
 
-        def read(ctx: ChunkContext) -> Tensor:
-            return (
-                means[ctx.at].read(state.members, ctx.form, ctx.empty)
-                if copy is None
-                else copy[:, ctx.part]
-            )
+    def _new_anchor(self, chunk: ChunkContext) -> ChunkTask[Any]:
+        """Give the chunk's anchor to whoever holds it, once the outer step has been taken."""
+        fragment = self.fragment
+        if fragment.chain.waits:
+            yield len(fragment.plan.assignments)  # By then the last chunk has been handed in.
+            self._flush()
+        return fragment.anchor_at(chunk.at) if chunk.at in fragment.held else None
 
-        def write(ctx: ChunkContext, gains: Tensor) -> None:
-            if copy is None:
-                terms[ctx.at].write(state.members, state.by_member(gains), add=True)
-            else:
-                copy[:children, ctx.part] = gains
+    def _flush(self) -> None:
+        if self._must_flush:
+            self._must_flush = False
+            self.fragment.chain.flush(self._step, background=self._copy is not None)
 
-        senders, share = (
-            state.contributors(active),
-            sum(state.weights[at] for at in active) / sum(state.weights),
-        )
-        inner = comm.paths([state.group], fragment.plan, 0, idle)
-        paths = comm.paths([state.group], fragment.plan, self._bytes_each(), senders.left_out)
-        rule = functools.partial(tasks.drift_gains, fragment, read, inner, senders, share, children)
-        return tasks.tasks(
-            comm, fragment.plan, paths, fragment.form, rule, write, self._shares, self._skipped
-        )
+    def _chunks_within(self, slots: Collection[int]) -> set[int]:
+        """Find the chunks that hold nothing but these parameters."""
+        chunks = self.fragment.plan.assignments
+        found = self.fragment.span.parts_of(slots, chunks).items()
+        return {at for at, (part, *_) in found if part == slice(0, chunks[at][1] - chunks[at][0])}
 
-    def _mean_gradients(self) -> list[Chunk]:
-        assert self._drift is not None
-        level, span = self._state.group.level, self.fragment.span
-        self._drift.turn_to_means(level, span.tensors, self._state.members)
-        return span.chunks(self._drift.sums[level], self.fragment.plan.assignments)
+    def _room(self, chunk: ChunkContext) -> Tensor:
+        return chunk.empty(1, chunk.form._replace(dtype=self.fragment.span.dtype))
 
-    def _clear_sums(self) -> None:
-        assert self._drift is not None
-        state = self._state
-        self._drift.clear_sums(state.group.level, self.fragment.span.tensors, state.members)
+    def _read(self, chunk: ChunkContext, dtype: torch.dtype) -> Tensor:
+        if self._copy is not None:
+            return self._copy[:, chunk.part].to(dtype)
+        form = chunk.form._replace(dtype=dtype)
+        return self._views[chunk.at].read(self._state.representatives, form, chunk.empty)
 
-    def _copied(self, chunks: Sequence[Chunk], rows: Rows, room: Tensor) -> Tensor:
-        for chunk, assignment in zip(chunks, self.fragment.plan.assignments, strict=True):
-            chunk.read_into(rows, room[:, assignment.start : assignment.stop])
-        return room
-
-    def _bytes_each(self) -> float:
-        coding = self.fragment.coding
-        return self.fragment.span.dtype.itemsize if coding is None else coding.bytes_each
+    def _write(self, chunk: ChunkContext, result: Tensor) -> None:
+        if self._copy is None:
+            self._writer.write(self._views[chunk.at], self._state.by_member(result))
+        else:
+            own = self._copy[:, chunk.part]
+            since = own if self._guess is None else self._guess[:, chunk.part]
+            torch.sub(result.to(chunk.form.dtype), since, out=own)
 
 
 def _in_blocks(rows: Tensor) -> Tensor:
+    """A round in flight is stored in this shape."""
     return rows.unflatten(1, (-1, BLOCK))

@@ -21,11 +21,8 @@ class FrontEnd:
 
     @property
     def run(self) -> CheckpointedRun:
-        """What observers see."""
+        """The engine, as observers and checkpoints see it."""
         return self._engine
-
-    #: Its name in earlier releases.
-    rounds = run
 
     @property
     def steps(self) -> int:
@@ -34,6 +31,7 @@ class FrontEnd:
 
     @property
     def hierarchy(self) -> Hierarchy:
+        """The levels in force, resolved for these workers."""
         return self._engine.hierarchy
 
     def synchronize(self) -> None:
@@ -53,13 +51,14 @@ class FrontEnd:
 
 
 def find_front_end(optimizer: Any) -> Any:
-    """The ``HSGD`` or ``Simulator``, which may be inside a trainer's wrappers; or ``None``."""
+    """Find the ``HSGD`` or ``Simulator`` inside a trainer's wrappers, or return ``None``."""
     while optimizer is not None and not isinstance(optimizer, FrontEnd):
         optimizer = getattr(optimizer, "whole", None) or getattr(optimizer, "optimizer", None)
     return optimizer
 
 
 def front_end_of(optimizer: Any) -> Any:
+    """Do as ``find_front_end``, but raise ``TypeError`` if there is none."""
     if (found := find_front_end(optimizer)) is None:
         raise TypeError(f"expected an HSGD or a Simulator, got {type(optimizer).__name__}")
     return found

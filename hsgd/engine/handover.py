@@ -1,4 +1,4 @@
-"""Passing the rules' state from one hierarchy to another."""
+"""Passing the rules' state from one hierarchy to another, when the levels change in a run."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from hsgd.comm.base import ChunkTask, at_once
+from hsgd.comm.exchange import ChunkContext
 from hsgd.comm.handshake import Header, Operation
-from hsgd.engine import landing, tasks
+from hsgd.engine import landing
 from hsgd.engine.fragment import Fragment
 from hsgd.engine.group import GroupState
 from hsgd.engine.state import RuleState
-from hsgd.engine.tasks import ChunkContext, Rule
+from hsgd.engine.tasks import Reduce
 from hsgd.replica.chunks import Rows
+from hsgd.rules.outer import OuterStep
 from hsgd.rules.residual import Residual
 from hsgd.schedule.hierarchy import Hierarchy
+from hsgd.schedule.level import OPTIONS, Level
 
 _ONE_ROW = Rows([0])
 
@@ -30,27 +33,24 @@ class _OuterState(NamedTuple):
 
 
 def is_retiming(old: Hierarchy, new: Hierarchy) -> bool:
-    """Whether all state keeps its shape, its meaning and its connection."""
+    """Whether all state keeps its shape, its meaning and its connection under the new levels."""
+
+    def fixed(level: Level) -> list[object]:
+        options = ((OPTIONS[name].may_change, name, value) for name, value in level.options.items())
+        kept = [(name, how == "while on" or v) for how, name, v in options if how != "freely"]
+        return [*kept, bool(level.options), level.by_pieces]
 
     def shape(hierarchy: Hierarchy) -> list[object]:
-        return [
-            (
-                [group.workers for group in groups],
-                *map(bool, (each.has_rules, each.compress, each.overlap_steps)),
-                *(each.correct_drift, each.outer_optimizer, each.fragments),
-                *(each.eager, each.residual_in_model, each.by_pieces),
-            )
-            for each, groups in zip(hierarchy.levels, hierarchy.groups, strict=True)
-        ]
+        levels = zip(hierarchy.levels, hierarchy.groups, strict=True)
+        return [([group.workers for group in groups], fixed(level)) for level, groups in levels]
 
     return shape(old) == shape(new)
 
 
 def check(old: RuleState | None, new: RuleState | None) -> None:
-    """Refuses alike on all workers, whose outer optimizers are the same."""
+    """Refuse a change that would lose an outer optimizer's state. All workers refuse alike."""
     for before, after in _successions(old, new):
-        outer = before.fragments[0].outer
-        assert outer is not None
+        outer = _outer_of(before.fragments[0])
         if not outer.is_elementwise and _holding(before) != _holding(after):
             raise ValueError(
                 f"the outer {outer.name}'s state cannot move to other groups or fragments, nor to "
@@ -59,9 +59,10 @@ def check(old: RuleState | None, new: RuleState | None) -> None:
 
 
 class Inheritance:
-    """Collective, under the old hierarchy. What compression still owes goes into the models.
+    """Collects, under the old hierarchy, the state that the new one can use. Collective.
 
-    ``lazily``, the last level's anchor passes on too if it can, so that no exact mean is needed.
+    What compression has held back goes into the models. If it may act ``lazily``, the last level's
+    ``anchor`` passes on too where it can, so that no exact mean is needed.
     """
 
     def __init__(
@@ -72,36 +73,40 @@ class Inheritance:
         self._heirs: list[tuple[GroupState, GroupState, _OuterState | None]] = []
         if old is None:
             return
-        old.context.look()
+        old.context.refresh()
         heirs = dict(_successions(old, new))
-        for each in old.groups.values():
-            old.context.comm.handshake([each.group], Header(Operation.CHANGE_OF_LEVELS, step))
-            _repay(each)
-            if each in heirs:
-                self._heirs.append((each, heirs[each], _gathered(each)))
+        for state in old.groups.values():
+            old.context.comm.handshake([state.group], Header(Operation.CHANGE_OF_LEVELS, step))
+            _apply_residuals(state)
+            if state in heirs:
+                self._heirs.append((state, heirs[state], _gathered(state)))
         if lazily and new and _keeps_anchor(old.hierarchy, new.hierarchy):
-            last = old.groups[old.hierarchy.everyone]
-            self._origin = max(each.anchor_checksum for each in last.fragments)
-            for fragment in last.fragments:
-                _gather_into(self.anchor, last, fragment, functools.partial(_anchor, fragment))
+            self._checksum = max(fragment.anchor_checksum for fragment in old.last.fragments)
+            for fragment in old.last.fragments:
+                _gather_into(self.anchor, old.last, fragment, functools.partial(_anchor, fragment))
 
-    def settle(self) -> None:
-        """Once the new state has started from the common model."""
+    def pass_on(self) -> None:
+        """Give the new state what was collected, once it has started from the common model."""
         for before, after, state in self._heirs:
             for at, fragment in enumerate(after.fragments):
-                assert fragment.outer is not None
                 if state is None:
-                    fragment.outer.inherit(before.fragments[at].outer)  # type: ignore[arg-type]
+                    _outer_of(fragment).inherit(_outer_of(before.fragments[at]))
                 elif (first := fragment.span.tensors.start) in state.counters:
-                    held = {k: _held_part(fragment, each) for k, each in state.elementwise.items()}
-                    fragment.outer.take(held, state.counters[first])
+                    held = {
+                        k: _held_part(fragment, model) for k, model in state.elementwise.items()
+                    }
+                    _outer_of(fragment).take(held, state.counters[first])
         old, new = self._old, self._new
-        for fragment in new.groups[new.hierarchy.everyone].fragments if new and self.anchor else ():
-            fragment.anchor_checksum, values = self._origin, _held_part(fragment, self.anchor)
-            for at, place in fragment.held.items():
-                fragment.anchor_at(at).copy_(values[place])
+        for fragment in new.last.fragments if new and self.anchor else ():
+            fragment.anchor_checksum = self._checksum
+            fragment.chain.anchor[0] = _held_part(fragment, self.anchor)
         if old and new and old.drift and new.drift and _keeps_drift(old.hierarchy, new.hierarchy):
             new.drift.take_terms(old.drift)
+
+
+def _outer_of(fragment: Fragment) -> OuterStep:
+    assert fragment.chain.outer is not None
+    return fragment.chain.outer
 
 
 def _keeps_anchor(old: Hierarchy, new: Hierarchy) -> bool:
@@ -109,8 +114,8 @@ def _keeps_anchor(old: Hierarchy, new: Hierarchy) -> bool:
     return same and old.levels[-1].sends_changes and new.levels[-1].sends_changes
 
 
-def _anchor(fragment: Fragment, ctx: ChunkContext) -> ChunkTask[Any]:
-    return at_once(fragment.anchor_at(ctx.at) if ctx.assignment.holds else None)
+def _anchor(fragment: Fragment, chunk: ChunkContext) -> ChunkTask[Any]:
+    return at_once(fragment.anchor_at(chunk.at) if chunk.assignment.holds else None)
 
 
 def _keeps_drift(old: Hierarchy, new: Hierarchy) -> bool:
@@ -132,104 +137,90 @@ def _keeps_drift(old: Hierarchy, new: Hierarchy) -> bool:
 def _successions(
     old: RuleState | None, new: RuleState | None
 ) -> list[tuple[GroupState, GroupState]]:
-    """Groups that keep their members and their kind of outer optimizer."""
+    """Pair the old and new groups that have the same members and kind of outer optimizer."""
 
-    def with_outer(state: RuleState | None) -> dict[object, GroupState]:
+    def with_outer(rules: RuleState | None) -> dict[object, GroupState]:
         return {
-            (group.workers, outer.name): each
-            for group, each in (state.groups.items() if state else ())
-            if (outer := each.fragments[0].outer) is not None
+            (group.workers, outer.name): state
+            for group, state in (rules.groups.items() if rules else ())
+            if (outer := state.fragments[0].chain.outer) is not None
         }
 
     after = with_outer(new)
-    return [(each, after[key]) for key, each in with_outer(old).items() if key in after]
+    return [(state, after[key]) for key, state in with_outer(old).items() if key in after]
 
 
 def _holding(state: GroupState) -> object:
-    """Who holds which tensors of a state that is not pooled."""
+    """Say who holds which tensors, for an outer optimizer whose state cannot be split."""
     holders = state.children if state.level.sends_changes else None
-    return holders, [each.span.tensors for each in state.fragments]
+    return holders, [fragment.span.tensors for fragment in state.fragments]
 
 
-def _repay(state: GroupState) -> None:
-    """Add the residuals to the models, and to the drift terms."""
+def _apply_residuals(state: GroupState) -> None:
+    """Add what compression has held back to the models, and to the drift terms."""
 
-    def owed(
-        fragment: Fragment, own: Residual | None, pooled: Residual | None, ctx: ChunkContext
+    def held_back(
+        fragment: Fragment, own: Residual | None, of_mean: Residual | None, chunk: ChunkContext
     ) -> ChunkTask[Any]:
-        common = pooled.read(fragment.owned[ctx.at]) if pooled and ctx.assignment.is_root else 0
-        if pooled is not None:
-            common = yield from ctx.path.broadcast(
-                common if ctx.assignment.is_root else None, ctx.form
-            )
-        return (
-            common
-            if own is None or not ctx.assignment.holds
-            else own.read(fragment.held[ctx.at]) + common
-        )
+        common: Any = 0
+        if of_mean is not None:
+            common = of_mean.read(fragment.rooted[chunk.at]) if chunk.assignment.is_root else None
+            common = yield from chunk.path.broadcast(common, chunk.form)
+        if own is None or not chunk.assignment.holds:
+            return common
+        return own.read(fragment.held[chunk.at]) + common
 
-    for fragment in (each for each in state.fragments if each.residual or each.mean_residual):
-        span, assignments = fragment.span, fragment.plan.assignments
-        rule = functools.partial(owed, fragment, fragment.residual, fragment.mean_residual)
-        models = _whole(state, fragment, rule, len(state.representatives))
-        landing.add(state, fragment.chunks(), assignments, models, state.context.payload.overlaps)
-        if fragment.drift_residual is not None and state.drift is not None:
-            terms = _whole(
-                state, fragment, functools.partial(owed, fragment, None, fragment.drift_residual)
-            )
-            landing.add(
-                state, span.chunks(state.drift.terms, assignments), assignments, terms, False
-            )
+    for fragment in state.fragments:
+        span, chunks = fragment.span, fragment.plan.assignments
+        own, of_mean = fragment.chain.feedback.residual, fragment.chain.mean_feedback.residual
+        if own is not None or of_mean is not None:
+            reduce = functools.partial(held_back, fragment, own, of_mean)
+            models = fragment.whole(reduce, len(state.representatives))
+            landing.add(state, fragment.views(), chunks, models, state.context.payload.overlaps)
+        if (of_drift := fragment.drift_feedback.residual) is not None and state.drift is not None:
+            terms = fragment.whole(functools.partial(held_back, fragment, None, of_drift))
+            landing.add(state, span.chunks(state.drift.terms, chunks), chunks, terms, False)
             state.drift.note_gains(span.tensors, state.members)
 
 
 def _gathered(state: GroupState) -> _OuterState | None:
-    """``None`` for state that couples values, and so stays where it is."""
+    """Put an outer optimizer's state together; ``None`` if it couples values, and so stays put."""
 
-    def of_holder(fragment: Fragment, vector: Tensor | None, ctx: ChunkContext) -> ChunkTask[Any]:
-        own = ctx.empty(1, ctx.form).zero_() if ctx.at in fragment.held else None
+    def of_holder(fragment: Fragment, vector: Tensor | None, chunk: ChunkContext) -> ChunkTask[Any]:
+        own = chunk.empty(1, chunk.form).zero_() if chunk.at in fragment.held else None
         if own is not None and vector is not None:
-            own[0] = vector[fragment.held[ctx.at]]
-        return at_once(own) if fragment.coding else ctx.path.broadcast(own, ctx.form)
+            own[0] = vector[fragment.held[chunk.at]]
+        return at_once(own) if fragment.sends_changes else chunk.path.broadcast(own, chunk.form)
 
-    found, context = _OuterState({}, {}), state.context
+    found = _OuterState({}, {})
     for fragment in state.fragments:
-        assert fragment.outer is not None
-        if not fragment.outer.is_elementwise:
+        if not _outer_of(fragment).is_elementwise:
             return None
-        vectors, counters = fragment.outer.export()
-        heard = context.comm.gather(state.group, [sorted(vectors), counters])
-        keys, counters = max(heard, key=lambda each: len(each[0]))
+        vectors, counters = _outer_of(fragment).export()
+        heard = state.context.comm.gather(state.group, [sorted(vectors), counters])
+        keys, counters = max(heard, key=lambda own: len(own[0]))
         for key in keys:
-            rule = functools.partial(of_holder, fragment, vectors.get(key))
-            _gather_into(found.elementwise.setdefault(key, []), state, fragment, rule)
+            reduce = functools.partial(of_holder, fragment, vectors.get(key))
+            _gather_into(found.elementwise.setdefault(key, []), state, fragment, reduce)
             found.counters.update(dict.fromkeys(fragment.span.tensors, counters))
     return found
 
 
-def _gather_into(model: list[Tensor], state: GroupState, fragment: Fragment, rule: Rule) -> None:
-    """Into tensors that are shaped like the parameters, which it makes if there are none."""
-    whole, assignments = _whole(state, fragment, rule), fragment.plan.assignments
+def _gather_into(
+    model: list[Tensor], state: GroupState, fragment: Fragment, reduce: Reduce
+) -> None:
+    """Fill tensors that are shaped like the parameters. They are made if there are none yet."""
+    whole, chunks = fragment.whole(reduce), fragment.plan.assignments
     if not model:
-        model += [whole.new_zeros(1, *each.shape[1:]) for each in state.context.parameters]
-    for chunk, assignment in zip(
-        fragment.span.chunks(model, assignments), assignments, strict=True
-    ):
-        chunk.write(_ONE_ROW, whole[:, assignment.start : assignment.stop])
-
-
-def _whole(state: GroupState, fragment: Fragment, rule: Rule, rows: int = 1) -> Tensor:
-    comm, (size, dtype, device) = state.context.comm, fragment.form
-    whole = torch.empty(rows, size, dtype=dtype, device=device)
-    comm.stream(tasks.filling(comm, state.group, fragment, rule, whole))
-    return whole
+        model += [whole.new_zeros(1, *like.shape[1:]) for like in state.context.parameters]
+    for view, chunk in zip(fragment.span.chunks(model, chunks), chunks, strict=True):
+        view.write(_ONE_ROW, whole[:, chunk.start : chunk.stop])
 
 
 def _held_part(fragment: Fragment, model: list[Tensor]) -> Tensor:
-    """Of tensors that are shaped like the model, laid out like the anchor."""
-    chunks = fragment.span.chunks(model, fragment.plan.assignments)
-    parts = [
-        chunks[at].read_into(_ONE_ROW, torch.empty_like(fragment.anchor_at(at)))
-        for at in fragment.held
-    ]
-    return torch.cat([model[0].new_empty(1, 0), *parts], dim=1)[0]
+    """Lay this process's part of tensors that are shaped like the model out like the anchor."""
+    views = fragment.span.chunks(model, fragment.plan.assignments)
+    held = torch.empty_like(fragment.chain.anchor)
+    for at, place in fragment.held.items():
+        views[at].read_into(_ONE_ROW, held[:, place])
+    return held[0]

@@ -15,7 +15,7 @@ from hsgd.replica.chunks import Rows
 from hsgd.schedule.hierarchy import Group
 
 
-def settle(
+def raise_or_heal(
     context: Context,
     state: RuleState | None,
     group: Group,
@@ -23,19 +23,24 @@ def settle(
     broken: Sequence[int],
     replaced: bool,
 ) -> None:
-    """Raise, or heal the ``broken`` workers, whose tensors the round may have ``replaced`` whole.
+    """Raise, or give the ``broken`` workers sound weights and a fresh optimizer state.
 
-    Only a rank heals, so there is one local worker.
+    The round may have ``replaced`` all their tensors already. Only a rank heals, so there is one
+    local worker.
     """
     if not _can_heal(context, group, header, broken) or header.operation is Operation.AVERAGED:
         return
     mine = tuple(worker for worker in context.comm.local_workers if worker in broken)
-    if not replaced and state is not None:
+    if state is not None and len(broken) == len(group.workers):
+        # Nobody in this job is sound, so it takes the result of the run's other jobs.
+        state.take_anchor()
+    elif state is not None and not replaced:
         # They take the mean of the others, who keep what they have.
         announced = context.announce(header)
         announced = replace(announced, nonfinite=mine or announced.nonfinite)
-        rescue = Round(context, [group], announced)
-        _can_heal(context, group, header, rescue.run(writes=bool(mine)).nonfinite)
+        rescue = Round(context, [group], announced).run(writes=bool(mine))
+        if len(rescue.nonfinite) == context.comm.hierarchy.workers:
+            _fail(context, group, header, rescue.nonfinite)
         state.follow_model(group.level, broken)
     warnings.warn(
         f"{_finding(group, header, broken)}: left out of the mean, given the result, and "
@@ -51,14 +56,20 @@ def settle(
 
 def _can_heal(context: Context, group: Group, header: Header, broken: Sequence[int]) -> bool:
     """False if the whole group is broken, and must wait for its parent's round. May raise."""
-    if len(broken) == context.comm.hierarchy.workers or not context.heals:
-        message = f"{_finding(group, header, broken)}; nothing was averaged"
-        context.comm.fail(SyncError(message, step=header.step, level=group.level, worker=broken[0]))
-    return len(broken) < len(group.workers)
+    hierarchy = context.comm.hierarchy
+    others_exist = context.has_joined and header.operation is not Operation.AVERAGED
+    if not context.heals or (len(broken) == hierarchy.workers and not others_exist):
+        _fail(context, group, header, broken)
+    return len(broken) < len(group.workers) or group == hierarchy.everyone
+
+
+def _fail(context: Context, group: Group, header: Header, broken: Sequence[int]) -> None:
+    message = f"{_finding(group, header, broken)}; nothing was averaged"
+    context.comm.fail(SyncError(message, step=header.step, level=group.level, worker=broken[0]))
 
 
 def _finding(group: Group, header: Header, broken: Sequence[int]) -> str:
-    culprits = ", ".join(f"worker {each}" for each in broken[:8])
+    culprits = ", ".join(f"worker {worker}" for worker in broken[:8])
     return (
         f"{describe_handshake(header, group.level)} found non-finite parameters or buffers "
         f"(NaN or infinity) on {culprits}"

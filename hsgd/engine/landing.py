@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from hsgd.comm.base import ChunkAssignment, ChunkTask, at_once
+from hsgd.comm.exchange import ChunkContext
 from hsgd.comm.handshake import Header, Operation
-from hsgd.engine import tasks
 from hsgd.engine.group import GroupState
 from hsgd.engine.round import Outcome
 from hsgd.replica import extras
@@ -18,29 +18,23 @@ from hsgd.rules.landing import landed
 
 
 def land(state: GroupState, outcome: Outcome) -> None:
-    """Do what ``outcome`` has yet to. Local. Follows ``share`` and ``Context.look``."""
+    """Write what the round has left to write. Local. Follows ``share`` and ``Context.refresh``."""
     context, drift, members = state.context, state.drift, state.members
     for position, fragment in enumerate(state.fragments[at] for at in outcome.fragments):
-        span, assignments = fragment.span, fragment.plan.assignments
+        span, chunks = fragment.span, fragment.plan.assignments
         if outcome.moves:
-            add(
-                state,
-                fragment.chunks(),
-                assignments,
-                outcome.moves[position],
-                context.payload.overlaps,
-            )
+            add(state, fragment.views(), chunks, outcome.moves[position], context.payload.overlaps)
         if drift is not None and outcome.started_afresh:
             drift.forget(span.tensors, members)
         if drift is not None and outcome.gains and (gain := outcome.gains[position]) is not None:
-            add(state, span.chunks(drift.terms, assignments), assignments, gain, False)
+            add(state, span.chunks(drift.terms, chunks), chunks, gain, overlaps=False)
             drift.note_gains(span.tensors, members)
     if outcome.after:
         current = context.payload.buffers | extras.moments(context.replicas, members)
         for name in outcome.after.keys() & current.keys():
             now = extras.read(current[name], members)
             result = outcome.after[name].to(now.device)
-            if now.shape != result.shape:  # it was made anew meanwhile
+            if now.shape != result.shape:  # The user has made it anew meanwhile.
                 continue
             if outcome.overlapped:
                 result = landed(name, now, outcome.before[name].to(now.device), result)
@@ -49,37 +43,38 @@ def land(state: GroupState, outcome: Outcome) -> None:
 
 def add(
     state: GroupState,
-    chunks: Sequence[Chunk],
-    assignments: Sequence[ChunkAssignment],
+    views: Sequence[Chunk],
+    chunks: Sequence[ChunkAssignment],
     by_child: Tensor,
     overlaps: bool,
 ) -> None:
-    writer = Writer(state.members, len(chunks))
-    for chunk, assignment in zip(chunks, assignments, strict=True):
-        change = state.by_member(by_child.flatten(1)[:, assignment.start : assignment.stop])
-        if overlaps:  # memory that two tensors share must move once
-            now = chunk.read_into(
-                state.members, change.new_empty(len(state.members), change.shape[1])
-            )
-            writer.write(chunk, now.add_(change))
+    """Add each local child's row to its members' tensors, of which these are ``views``.
+
+    If any of those tensors ``overlaps`` another in memory, the shared values move only once.
+    """
+    members, writer = state.members, Writer(state.members, len(views))
+    for view, chunk in zip(views, chunks, strict=True):
+        change = state.by_member(by_child.flatten(1)[:, chunk.start : chunk.stop])
+        if overlaps:
+            now = view.read_into(members, change.new_empty(len(members), change.shape[1]))
+            writer.write(view, now.add_(change))
         else:
-            chunk.write(state.members, change, add=True)
+            view.write(members, change, add=True)
 
 
 def share(state: GroupState, outcome: Outcome) -> None:
-    """The keepers pass their chunks on, inside this worker's child, unless they have."""
+    """Pass the holders' chunks on inside this worker's child, unless the round has done so."""
     if outcome.shared or not outcome.moves or not state.group.level:
         return
-    comm, all_journeys = state.context.comm, []
+    comm, all_tasks = state.context.comm, []
     child = comm.hierarchy.group_of(comm.local_workers[0], state.group.level - 1)
     comm.handshake([child], Header(Operation.LANDING, outcome.step))
-    for at, *results in zip(outcome.fragments, outcome.moves, outcome.gains, strict=True):
-        for rows in (each.flatten(1) for each in results if each is not None):
-            kept = functools.partial(_kept, rows)
-            all_journeys += tasks.filling(comm, state.group, state.fragments[at], kept, rows)
-    comm.stream(all_journeys)
+    for at, move, gain in zip(outcome.fragments, outcome.moves, outcome.gains, strict=True):
+        for rows in (result.flatten(1) for result in (move, gain) if result is not None):
+            all_tasks += state.fragments[at].filling(comm, functools.partial(_held, rows), rows)
+    comm.stream(all_tasks)
     outcome.shared = True
 
 
-def _kept(rows: Tensor, ctx: tasks.ChunkContext) -> ChunkTask[Tensor]:
-    return at_once(rows[:, ctx.part])
+def _held(rows: Tensor, chunk: ChunkContext) -> ChunkTask[Tensor]:
+    return at_once(rows[:, chunk.part])

@@ -1,4 +1,4 @@
-"""A meeting of all workers at which an observer measures something."""
+"""The collectives with which an observer measures something over all of a job's workers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from hsgd.replica.payload import Payload
 
 
 class Measurement:
-    """``Measuring``. Constructing it is collective."""
+    """One occasion on which all workers compare figures. Constructing it is their handshake.
+
+    Attributes:
+        anyone_finished: whether a worker has said that it is out of data.
+    """
 
     def __init__(self, context: Context, header: Header) -> None:
         self._context, self._comm = context, context.comm
@@ -26,18 +30,21 @@ class Measurement:
         self.anyone_finished = bool(self._comm.handshake([self._everyone], header).finished_after)
 
     def average(self, level: int, values: Tensor) -> None:
+        """Average in place inside each group of ``level``. There is a row for each local worker."""
         comm = self._comm
         groups = comm.hierarchy.groups_with(comm.local_workers, level)
         if any(len(group.workers) > 1 for group in groups):
             comm.stream(tasks.plain(comm, groups, Payload([values]), Rows(range(len(values)))))
 
     def gather(self, rows: Tensor) -> Tensor:
+        """Turn one small CPU row for each local worker into one for each worker."""
         heard = self._comm.gather(self._everyone, rows.tolist())
         return rows.new_tensor([row for process in heard for row in process])
 
     def over_shards(
         self, values: Tensor, groups: Sequence[dist.ProcessGroup], how: Any = dist.ReduceOp.SUM
     ) -> Tensor:
+        """Reduce a small CPU tensor over the ranks that make up this worker."""
         for group in groups:
             values = values.to(self._context.replicas.device)
             try:
@@ -48,8 +55,9 @@ class Measurement:
         return values.cpu()
 
     def poll(self, figures: Sequence[float]) -> list[list[float]]:
+        """Gather every worker's figures. A sharded worker gives the largest among its shards."""
         row = torch.tensor(figures, dtype=torch.float64, device="cpu")
         row = self.over_shards(row, self._context.replicas.shard_groups(), dist.ReduceOp.MAX)
         table = self.gather(row.expand(len(self._comm.local_workers), -1)).tolist()
-        self._comm.stream([])  # which leaves the links ready for the next round
+        self._comm.stream([])  # This leaves the links ready for the next round.
         return table

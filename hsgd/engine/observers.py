@@ -1,4 +1,4 @@
-"""What rides along with a run, and all that it may see of it and do."""
+"""Observers, which are told of a run's steps and rounds, and all that they may see and do."""
 
 from __future__ import annotations
 
@@ -7,29 +7,34 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from hsgd.comm.connection import Connection
+from hsgd.comm.exchange import Report
 from hsgd.comm.handshake import Header, Operation
 from hsgd.comm.stopwatch import Stopwatch
 from hsgd.comm.traffic import LevelTraffic
+from hsgd.engine.measurement import Measurement
 from hsgd.replica.base import Replicas
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level
 
 
 class Observer:
-    """An entry of ``Run.observers``. One that communicates must be on every worker, and must
-    decide to do so from what all workers know alike, such as the step.
+    """The base of what watches or steers a run, such as the monitor and the automatic mode.
+
+    Append one to ``ObservedRun.observers``, and override the events that it needs. One that
+    communicates must be on every worker, and must decide to do so from what all workers know alike,
+    such as the step.
     """
 
     @property
     def wants_gradients(self) -> bool:
+        """Whether ``on_gradients`` should be called at this step."""
         return False
 
     def on_gradients(self, *, finished: bool, grad_scale: Tensor | None) -> None:
-        """Before the update, if it wants them. ``finished`` marks an empty step of ``finish()``."""
+        """The update is about to use the gradients. ``finished`` marks a step of ``finish()``."""
 
     def on_round(self, level: int, seconds: float, waiting: float) -> None:
         """A round in which ``level`` was the outermost due took so long, part of it waiting."""
@@ -40,8 +45,8 @@ class Observer:
     def on_global_round(self, *, finished: bool) -> None:
         """All workers have held a round, or begun one that overlaps."""
 
-    def on_sites(self, round_: int, lateness: dict[str, float], refused: dict[str, str]) -> None:
-        """A round across sites had these contributors, each so many seconds after the first."""
+    def on_contributors(self, report: Report) -> None:
+        """The anchor has taken a round across sites, which had these contributors."""
 
     def on_pause(self, reason: str | None) -> None:
         """All workers begin a pause or, with no reason, end it."""
@@ -50,23 +55,23 @@ class Observer:
         """A real step and its rounds are over."""
 
     def on_new_levels(self) -> None:
-        """They were changed, or came with a loaded state."""
+        """The levels were changed, or came with a loaded state."""
 
     def on_out_of_data(self) -> None:
         """This worker has entered ``finish()``."""
 
     def on_finish(self) -> None:
-        """All workers have, and they hold the mean."""
+        """All workers have finished, and they hold the mean."""
 
     def on_jump(self) -> None:
-        """The step count was set, by ``finish()`` or by loading."""
+        """The step count was set: by ``finish()``, by loading or by catching up."""
 
     def state(self) -> dict[str, Any]:
-        """What it keeps in the optimizer's state, as JSON values under names of its own."""
+        """Return what it keeps in the optimizer's state, as JSON values under names of its own."""
         return {}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """From all observers' entries, which may lack its own."""
+        """Take up its own among all observers' entries, which may lack them."""
 
 
 class ObservedRun(Protocol):
@@ -89,18 +94,20 @@ class ObservedRun(Protocol):
     local_workers: range
 
     @property
-    def hierarchy(self) -> Hierarchy: ...
+    def hierarchy(self) -> Hierarchy:
+        """The levels in force."""
 
     @property
     def changed_at(self) -> int | None:
         """The step at which the levels were last changed. Periods count from it."""
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """Where the model is."""
 
     @property
     def job(self) -> str | None:
-        """The same on the workers of one start, and on no others."""
+        """An id that the workers of one start share, and no others."""
 
     @property
     def inner(self) -> torch.optim.Optimizer:
@@ -110,51 +117,40 @@ class ObservedRun(Protocol):
     def showing_mean(self) -> bool:
         """Whether this is inside ``averaged()``."""
 
-    def outer_names(self) -> list[str]: ...
+    def outer_names(self) -> list[str]:
+        """Name the kinds of outer optimizer in use."""
 
-    def traffic(self) -> tuple[LevelTraffic, ...]: ...
+    def traffic(self) -> tuple[LevelTraffic, ...]:
+        """Count this worker's rounds and bytes, by level. Local."""
 
     def poll(self, operation: Operation, figures: Sequence[float]) -> list[list[float]]:
-        """Every worker's figures. Collective. Of a sharded worker, the largest among its shards."""
+        """Gather every worker's figures; of a sharded one, the largest. Collective."""
 
     def switch(self, levels: Sequence[Level], lazily: bool = False) -> None:
         """Go on under levels on which all workers agree. Collective.
 
-        ``lazily``, it takes no exact mean where the last level's anchor can pass on instead.
+        If it may act ``lazily``, it takes no exact mean where the last level's anchor can pass on.
         """
 
     def away(self) -> AbstractContextManager[None]:
-        """Wraps a pause, during which other sites go on without this one. Collective."""
+        """Wrap a pause, during which other sites go on without this one. Collective."""
 
-    def meeting(self, header: Header) -> AbstractContextManager[Measuring]:
-        """Of all workers, to measure something. Collective."""
-
-
-class Measuring(Protocol):
-    #: Whether a worker has said that it is out of data.
-    anyone_finished: bool
-
-    def average(self, level: int, values: Tensor) -> None:
-        """In place, inside each group of ``level``. ``values`` has a row for each local worker."""
-
-    def gather(self, rows: Tensor) -> Tensor:
-        """From one small CPU row for each local worker, one for each worker."""
-
-    def over_shards(self, values: Tensor, groups: Sequence[dist.ProcessGroup]) -> Tensor:
-        """The sum of a small CPU tensor over ranks that make up this worker."""
+    def measuring(self, header: Header) -> AbstractContextManager[Measurement]:
+        """Bring all workers together to measure something. Collective."""
 
 
 class CheckpointedRun(ObservedRun, Protocol):
-    """What a checkpoint needs besides."""
+    """A run as a checkpoint sees it, which needs more than an observer does."""
 
     heals: bool
     #: The levels that the program gave; ``None`` in the automatic mode.
     given_hierarchy: Hierarchy | None
 
     def own_weights(self) -> AbstractContextManager[None]:
-        """Inside ``averaged()``, this worker's own for a moment. Local."""
+        """Inside ``averaged()``, give this worker its own weights for a moment. Local."""
 
-    def require_own_weights(self, call: str) -> None: ...
+    def require_own_weights(self, call: str) -> None:
+        """Refuse this call inside ``averaged()``, whose end would undo it."""
 
     def check_state(self, state_dict: dict[str, Any]) -> None:
         """Raise what loading an optimizer's state dict would, and change nothing."""
@@ -163,10 +159,10 @@ class CheckpointedRun(ObservedRun, Protocol):
         """Open the connections that these levels need, as ``as_json`` gives them. Collective."""
 
     def note_loaded(self) -> None:
-        """The weights that belong to a loaded state are in place."""
+        """Note that the weights which belong to a loaded state are in place."""
 
-    def settle_load(self) -> None:
-        """After a load, on all ranks: a site catches up with its run. Collective."""
+    def replace_outdated(self) -> None:
+        """If the weights that were loaded are older than the run's, take the run's. Collective."""
 
     def connect(self, purpose: str) -> list[Connection]:
-        """New ones: along the workers, and then along each dimension of shards. Collective."""
+        """Open connections along the workers, and along each dimension of shards. Collective."""

@@ -1,4 +1,4 @@
-"""One round: open, meet, commit, and stream the chunks through the rules."""
+"""One round of one level, on any back end: open, begin, reduce, commit."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import ChunkTask
+from hsgd.comm.exchange import Outgoing
 from hsgd.comm.handshake import Header, Participants
+from hsgd.comm.job_exchange import IN_JOB
 from hsgd.engine import eager, tasks
 from hsgd.engine.context import Context
 from hsgd.engine.fragment_sync import FragmentSync
@@ -25,40 +26,57 @@ from hsgd.schedule.hierarchy import Group
 
 @dataclass
 class Outcome:
-    """What a round found, and has yet to do. Plain values, as it may be saved in flight."""
+    """What a round has found, and has yet to write. Plain values, as it may be saved in flight.
+
+    Attributes:
+        step: the step after which it began.
+        overlapped: whether it ran beside the training, and so lands later.
+        fragments: those that took part, as positions in ``GroupState.fragments``.
+        moves: if it overlapped, each local child's way to the result, for each fragment. Empty if
+            the round was called off.
+        gains: likewise, each local child's gain in drift terms, if any.
+        before: if it overlapped, the buffers and moments as it found them, by name.
+        after: their means.
+        nonfinite: the members that hold NaN or infinity.
+        all_finished_after: once all members are out of data, the most steps that any took.
+        started_afresh: whether the members' anchors differed, so that all state was dropped.
+        shared: if not, each chunk of ``moves`` and ``gains`` is right only on its holder so far.
+        frozen: the slots that all members have frozen, and of which they have taken the mean.
+        summary: if it was called off because the members sync different parameters, the
+            ``ParameterSummary`` that they must all adopt.
+    """
 
     step: int
     overlapped: bool
-    #: Positions in ``GroupState.fragments``.
     fragments: list[int]
-    #: If overlapped, for each fragment: each local child's way to the result, and its gain in
-    #: drift terms, if any. Empty if the round was called off.
     moves: list[Tensor] = field(default_factory=list)
     gains: list[Tensor | None] = field(default_factory=list)
-    #: Buffers and moments, by name.
     before: dict[str, Tensor] = field(default_factory=dict)
     after: dict[str, Tensor] = field(default_factory=dict)
     nonfinite: list[int] = field(default_factory=list)
-    #: Once all members are out of data, the most steps that any took.
     all_finished_after: int | None = None
     started_afresh: bool = False
-    #: If not, each chunk of ``moves`` and ``gains`` is right only on its keeper.
     shared: bool = True
-    #: The slots that all members have frozen, and of which they have taken the mean.
     frozen: list[int] = field(default_factory=list)
-    #: If it was called off because the members' rosters differ, the ``ParameterSummary`` that they share.
-    census: list[Any] | None = None
+    summary: list[Any] | None = None
 
 
 class Round:
-    """With no ``state`` no rule is switched on, and it is the plain mean in each of ``groups``.
-    ``header`` comes from ``Context.announce``, and ``counts`` from the rules' state.
+    """Constructing it *opens* it, on the training thread: it reads what it will send.
 
-    Constructing it opens it. But a worker that is out of data does so only once it has met the
-    others, and been able to ``catch_up`` with what that tells it.
+    ``run`` does the rest, in a thread of its own if the round overlaps.
+
+    Args:
+        context: the process's.
+        groups: those that hold the round. With a ``state``, just its group.
+        header: from ``Context.announce``.
+        counts: those of ``RuleState``, if any level has state.
+        state: the group's. With none, the round is the plain mean in each of ``groups``.
+        outermost: if not, a level further out is due too, so this round blocks and takes all
+            fragments.
+        land_deferred: given by a worker that is out of data. It opens the round only after the
+            handshake has told it which of its deferred landings are due.
     """
-
-    _turn_class = FragmentSync
 
     def __init__(
         self,
@@ -66,157 +84,169 @@ class Round:
         groups: Sequence[Group],
         header: Header,
         counts: Sequence[int] = (),
+        *,
         state: GroupState | None = None,
         outermost: bool = True,
-        catch_up: Callable[[int, int | None], None] | None = None,
+        land_deferred: Callable[[int, int | None], None] | None = None,
     ) -> None:
         self._context, self._groups, self._state = context, groups, state
-        self._outermost, self._catch_up = outermost, catch_up
+        self._outermost, self._land_deferred = outermost, land_deferred
+        self._exchange = state.exchange if state else IN_JOB
         overlapped = state is not None and outermost and state.level.overlap_steps > 0
         self.comm = state.background if state and overlapped else context.comm
-        due = state.due(header.step, outermost) if state else []
+        self._turn = state.turn_at(header.step) if state else 0
+        fragments = state.fragments if state else []
+        due = [at for at, each in enumerate(fragments) if each.turn == self._turn or not outermost]
+        self._fragments = [fragments[at] for at in due]
         self.outcome = Outcome(header.step, overlapped, due)
         self.outcome.shared = not overlapped or self.comm.shares_in_background
-        self._fragments = [state.fragments[at] for at in due] if state else []
-        self._census = ParameterSummary.of(context.replicas.synced, counts)
+        self._summary = ParameterSummary.of(context.replicas.synced, counts)
         self._header = replace(
             header,
-            anchor_checksum=sum(each.anchor_checksum for each in self._fragments),
+            anchor_checksum=sum(fragment.anchor_checksum for fragment in self._fragments),
             layout=header.layout + (sum(each.chunk_count for each in self._fragments) << 32),
-            synced=self._census.checksum(),
+            synced=self._summary.checksum(),
         )
         #: Whether the model has moved already, as it does when an eager round opens.
         self.moved = False
         if state and overlapped and state.level.eager and eager.is_due(state, header):
             self._open_eagerly()
-        elif catch_up is None:
+        elif land_deferred is None:
             self._open()
 
     def run(self, writes: bool = True) -> Outcome:
-        """An overlapped round does this in the background."""
-        outcome, groups = self.outcome, self._groups
-        participants, census = self.comm.handshake(groups, self._header), self._census
-        if len(participants.finished_after) == sum(len(group.workers) for group in groups):
-            outcome.all_finished_after = self._all_finished_after(
-                max(participants.finished_after.values())
-            )
-        if self._catch_up is not None:
-            self._catch_up(groups[0].level, outcome.all_finished_after)
-        if not participants.same_parameters:
-            heard = [ParameterSummary(*each) for each in self.comm.gather(groups[0], list(census))]
-            out_of_data = [worker in participants.finished_after for worker in groups[0].workers]
-            census, alike = ParameterSummary.merged(heard, out_of_data)
-            if not alike:
-                outcome.census = list(census)
-                return outcome
-        outcome.nonfinite = broken = list(participants.nonfinite)
-        if broken and not (self._context.heals and self._healthy(broken)):
+        """Hold the round. In a plain one, a member that ``writes`` nothing only contributes."""
+        context, outcome, groups = self._context, self.outcome, self._groups
+        participants = self._exchange.begin(self.comm, groups, self._header)
+        outcome.all_finished_after = participants.all_finished_after
+        if self._land_deferred is not None:
+            self._land_deferred(groups[0].level, outcome.all_finished_after)
+        if not self._goes_ahead(participants):
             return outcome
-        if self._state and self._outermost and outcome.all_finished_after is not None:
-            outcome.nonfinite = []  # a round further out, or the last of all, will take their mean
-            return outcome
-        if self._catch_up is not None:
+        if self._land_deferred is not None:
             self._open()
         # The commit point. All members have come, for the same thing, and can go through with it.
         # So far no anchor, residual or momentum has changed, and no weight but by an eager guess.
-        started = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             if self._state is None:
-                left_out = {*broken, *self._away()}
-                payload = self._context.payload, self._context.rows_of(groups), left_out, writes
-                self.comm.stream(tasks.plain(self.comm, groups, *payload))
+                rows, left_out = context.rows_of(groups), {*outcome.nonfinite, *self._away()}
+                plain = tasks.plain(self.comm, groups, context.payload, rows, left_out, writes)
+                self.comm.stream(plain)
             else:
-                self.comm.stream(self._journeys(self._state, participants, census))
-            for results in filter(None, [turn.close() for turn in self._turns]):
-                outcome.moves.append(results[0])
-                outcome.gains.append(results[1])
-        if self._state is not None:
-            self._state.seconds = time.perf_counter() - started
+                self._reduce(self._state, participants)
+            self._exchange.commit()
         outcome.frozen = [
             slot
-            for slot in census.frozen
+            for slot in self._summary.frozen
             if not self._state or any(slot in each.span.tensors for each in self._fragments)
         ]
         return outcome
 
-    def _all_finished_after(self, most: int) -> int | None:
-        return most
+    def _goes_ahead(self, participants: Participants) -> bool:
+        """Decide, alike on all members, whether to go on. If not, the outcome says why."""
+        outcome, state, group = self.outcome, self._state, self._groups[0]
+        if not participants.same_parameters:
+            heard = [ParameterSummary(*own) for own in self.comm.gather(group, [*self._summary])]
+            out_of_data = [worker in participants.finished_after for worker in group.workers]
+            self._summary, alike = ParameterSummary.merged(heard, out_of_data)
+            if not alike:
+                outcome.summary = list(self._summary)
+                return False
+        outcome.nonfinite = broken = list(participants.nonfinite)
+        # At an elastic level the healthy children are other jobs, whose result this one receives.
+        is_elastic = state is not None and state.is_elastic
+        if broken and not (self._context.heals and (is_elastic or self._healthy(broken))):
+            return False
+        if state and self._outermost and outcome.all_finished_after is not None:
+            outcome.nonfinite = []  # A round further out, or the last of all, will take their mean.
+            return False
+        return True
 
-    def _has_buffers(self, state: GroupState) -> bool:
-        return not self._context.phase(self.outcome.step) % state.group.period
+    def _reduce(self, state: GroupState, participants: Participants) -> None:
+        """Take the fragments that are due, and then the buffers and moments, to their results."""
+        outcome, started = self.outcome, time.perf_counter()
+        # Members that do not agree on the anchor take the exact mean, as a new start.
+        outcome.started_afresh = not participants.same_anchor
+        for fragment in self._fragments if outcome.started_afresh else ():
+            fragment.forget()
+        # Once all are out of data, no rule may move their mean.
+        restart = outcome.started_afresh or outcome.all_finished_after is not None
+        healthy = self._healthy([*participants.nonfinite, *self._away()])
+        drawn = set(healthy if restart else state.draw(outcome.step))
+        contributors = state.contributors([at for at in healthy if at in drawn] or healthy)
+        buffers = self._agreed_extras(state)
+        before = {name: values.clone() for name, values in buffers.items() if outcome.overlapped}
+        for sync in self._syncs:
+            sync.prepare(contributors, self._summary, restart)
+        reduction = self._exchange.reduce(
+            Outgoing(
+                step=outcome.step,
+                senders=[sync for sync in self._syncs if sync.sends_changes],
+                shares=contributors.shares,
+                left_out=contributors.left_out,
+                frozen=self._summary.frozen,
+                buffers=buffers,
+            )
+        )
+        finished_after = participants.finished_after
+        all_tasks = [task for sync in self._syncs for task in sync.tasks(reduction, finished_after)]
+        if not reduction.missed:
+            outcome.before, outcome.after = before, buffers
+            payload, rows = extras.as_payload(buffers), Rows(range(len(state.members)))
+            all_tasks += tasks.plain(self.comm, self._groups, payload, rows, reduction.left_out)
+        self.comm.stream(all_tasks)
+        for move, gain in filter(None, [sync.close() for sync in self._syncs]):
+            outcome.moves.append(move)
+            outcome.gains.append(gain)
+        state.seconds = time.perf_counter() - started
 
     def _open(self) -> None:
-        self._turns: list[FragmentSync] = []
         if (state := self._state) is not None:
-            for at, fragment in enumerate(self._fragments):
-                setting = self.outcome.overlapped, not at, self.outcome.step
-                self._turns.append(self._turn_class(state, fragment, *setting))
+            outcome = self.outcome
+            self._syncs = [
+                FragmentSync(state, index, outcome.step, outcome.overlapped, keep_room=not at)
+                for at, index in enumerate(outcome.fragments)
+            ]
             self._extras, self._has_moments = self._read_extras(state)
 
     def _open_eagerly(self) -> None:
-        """A member of this child has taken this step, so not all are out of data."""
-        if self._catch_up is not None:
-            self._catch_up(self._groups[0].level, None)
-        self._catch_up, self.moved = None, True
+        # A member of this child has taken this step, so not all are out of data.
+        if self._land_deferred is not None:
+            self._land_deferred(self._groups[0].level, None)
+        self._land_deferred, self.moved = None, True
         with torch.inference_mode(False), torch.no_grad():
             self._open()
-            for turn in self._turns:
-                turn.move_eagerly()
+            for sync in self._syncs:
+                sync.move_eagerly()
 
     def _away(self) -> Collection[int]:
         is_global = self._groups[0] == self.comm.hierarchy.everyone
         return self._context.away if is_global else ()
 
     def _healthy(self, broken: Collection[int]) -> list[int]:
-        """The children with no broken member. With no rule on, each worker stands alone."""
+        """List the children with no broken member. With no state, each worker stands alone."""
         alone = [(worker,) for worker in self._groups[0].workers]
         children = self._state.children if self._state else alone
         return [at for at, child in enumerate(children) if set(broken).isdisjoint(child)]
 
-    def _journeys(
-        self, state: GroupState, participants: Participants, census: ParameterSummary
-    ) -> list[ChunkTask[None]]:
-        outcome, healthy = self.outcome, self._healthy([*participants.nonfinite, *self._away()])
-        # Members that do not agree on the anchor take the exact mean, as a new start.
-        outcome.started_afresh = afresh = not participants.same_anchor
-        for fragment in self._fragments if afresh else ():
-            fragment.forget()
-        # Once all are out of data, no rule may move their mean.
-        plainly = afresh or outcome.all_finished_after is not None
-        drawn = set(healthy if plainly else state.draw(outcome.step))
-        contributors = state.contributors([at for at in healthy if at in drawn] or healthy)
-        outcome.after = self._agreed_extras(state)
-        if outcome.overlapped:
-            outcome.before = {name: values.clone() for name, values in outcome.after.items()}
-        setting = contributors, participants.finished_after, plainly, census
-        payload = (
-            extras.as_payload(outcome.after),
-            Rows(range(len(state.members))),
-            contributors.left_out,
-        )
-        ruled = [each for turn in self._turns for each in turn.tasks(*setting)]
-        return ruled + tasks.plain(self.comm, self._groups, *payload)
-
     def _read_extras(self, state: GroupState) -> tuple[dict[str, Tensor], bool]:
-        """Buffers once a period, and this round's moments. And whether those are due."""
-        context, every, period = self._context, state.level.average_state_every, state.group.period
-        phase = context.phase(self.outcome.step)
-        found = dict[str, extras.Stacked](
-            context.payload.buffers if self._has_buffers(state) else {}
-        )
-        has_moments = every is not None and not math.ceil(phase / period) % every
+        """Read the buffers, once a period, and the moments if those are due. Say if they are."""
+        context, every, group = self._context, state.level.average_state_every, state.group
+        ends_period = self._turn == group.fragments - 1
+        found = dict[str, extras.Stacked](context.payload.buffers if ends_period else {})
+        periods = math.ceil(context.phase(self.outcome.step) / group.period)
+        has_moments = every is not None and not periods % every
         if has_moments:
-            due = {at for turn in self._turns for at in turn.fragment.span.tensors}
+            due = {slot for fragment in self._fragments for slot in fragment.span.tensors}
             moments = extras.moments(context.replicas, state.members).items()
             found |= {name: each for name, each in moments if extras.parameter_of(name) in due}
-        values = {name: extras.read(each, state.members) for name, each in found.items()}
-        copied = self.outcome.overlapped
-        return {
-            name: each.clone() if copied else each for name, each in values.items()
-        }, has_moments
+        values = {name: extras.read(stacked, state.members) for name, stacked in found.items()}
+        if self.outcome.overlapped:
+            values = {name: tensor.clone() for name, tensor in values.items()}
+        return values, has_moments
 
     def _agreed_extras(self, state: GroupState) -> dict[str, Tensor]:
-        """The moments only if all members hold them."""
+        """Return the buffers, and those moments that all members hold."""
         buffers = {k: v for k, v in self._extras.items() if extras.parameter_of(k) is None}
         if not self._has_moments:
             return buffers

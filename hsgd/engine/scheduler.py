@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hsgd.comm.handshake import Header, Operation
-from hsgd.engine import healing
+from hsgd.engine import healing, membership
 from hsgd.engine.context import Context
+from hsgd.engine.group import PARAMETERS_ARE_FIXED
 from hsgd.engine.observers import Observer
 from hsgd.engine.round import Outcome, Round
 from hsgd.engine.state import RuleState
@@ -24,17 +25,27 @@ _log = logging.getLogger("hsgd")
 
 
 class RoundScheduler:
-    """Walks the local workers through the schedule."""
+    """Takes the local workers through the schedule: after each step, it lands and holds what's due.
+
+    A front end calls ``prepare`` before an inner step and ``after_step`` after it.
+
+    Attributes:
+        steps: how many have been taken.
+        state: that of the levels' rules, if any keeps state.
+        at_common_point: whether no step has been taken since all workers last held the same model.
+        untouched: whether nothing has been stepped or loaded yet.
+        is_outdated: whether loaded weights are older than the run's, which must replace them.
+        has_just_caught_up: whether it has done so since its last round, and so may be out of step.
+        rounds_moved: rises whenever a round has ended or landed.
+        held: how many rounds each level has held as the outermost one due.
+    """
 
     def __init__(self, context: Context, warmup_steps: int) -> None:
         self.context, self.comm, self.stopwatch = context, context.comm, context.comm.stopwatch
         self.mean, self.warmup_steps = MeanView(context.replicas), warmup_steps
-        self.steps, self.at_common_point = 0, True
-        #: Whether nothing has been stepped or loaded yet.
-        self.untouched = True
-        #: Rises whenever a round has ended or landed.
-        self.rounds_moved = 0
-        #: How many rounds each level has held as the outermost one due.
+        self.steps = self.rounds_moved = 0
+        self.at_common_point = self.untouched = True
+        self.is_outdated = self.has_just_caught_up = False
         self.held: list[int] = []
         self.observers: list[Observer] = []
         self._routes: dict[int, str] = {}
@@ -42,75 +53,90 @@ class RoundScheduler:
 
     @property
     def hierarchy(self) -> Hierarchy:
+        """The levels in force."""
         return self.comm.hierarchy
+
+    @property
+    def corrects_drift(self) -> bool:
+        """Whether an inner step must be wrapped in ``corrected``."""
+        return self.state is not None and self.state.drift is not None
 
     def adopt(self, hierarchy: Hierarchy, state: RuleState | None, changed_at: int | None) -> None:
         """Follow these levels from now on. Local."""
         self.comm.follow(hierarchy)
         self.state, self.context.changed_at = state, changed_at
         self._everyone = (hierarchy.everyone,)
-        self._has_options = [level.has_rules for level in hierarchy.levels]
-        depth = len(hierarchy.levels)  # the outermost level goes on counting
+        self._with_state = self.context.levels_with_state(hierarchy)
+        depth = len(hierarchy.levels)  # The outermost level goes on counting.
         self.held, self._unlogged = ([0] * depth + self.held)[-depth:], set(range(depth))
         for observer in self.observers:
             observer.on_new_levels()
 
-    @property
-    def corrects_drift(self) -> bool:
-        return self.state is not None and self.state.drift is not None
-
     def corrected(
         self, learner: Learner, part: Optimizer | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Wraps an inner optimizer's step."""
+        """Wrap an inner optimizer's step, so that it sees gradients with their drift terms."""
         if self.state is None or self.state.drift is None:
             return contextlib.nullcontext()
         return self.state.drift.corrected(learner, self.context.replicas.synced.positions, part)
 
     def wanting_gradients(self) -> list[Observer]:
-        return [each for each in self.observers if each.wants_gradients]
+        """List the observers that must be shown this step's gradients."""
+        return [observer for observer in self.observers if observer.wants_gradients]
 
     def show_gradients(self, *, finished: bool = False, grad_scale: Tensor | None = None) -> None:
+        """Let those observers see the gradients, before the inner optimizer uses them."""
         for observer in self.wanting_gradients():
             observer.on_gradients(finished=finished, grad_scale=grad_scale)
 
     def prepare(self, call: str, counting: bool = True) -> None:
-        """Comes before every call that changes the workers' own weights."""
+        """Take in what the user has done to the model, before any call that changes its weights.
+
+        ``call`` names that call in errors. It is ``counting`` unless it goes on with the same step.
+        """
+        self.replace_outdated()
         self.mean.require_own_weights(call)
         replicas = self.context.replicas
-        if self.untouched:  # parameters may have been frozen since construction
+        if self.untouched:  # Parameters may have been frozen since construction.
             replicas.synced.restart(replicas.listed())
         elif self.state is not None:
             replicas.synced.follow(replicas.listed())
         replicas.synced.look_for_thaw(counting)
         self.untouched = False
-        if self.state is not None:
-            self.renew_state().take_stock(self.steps)  # type: ignore[union-attr]
+        if self.state is not None and (state := self.renew_state()) is not None:
+            state.follow_user(self.steps)
+
+    def replace_outdated(self) -> None:
+        """If the weights that were loaded are older than the run's, take the run's. Collective."""
+        if self.is_outdated and self.state is not None:
+            self.is_outdated, self.state.expected = False, None
+            membership.catch_up(self, keep_learning=False)
 
     def renew_state(self, anyway: bool = False) -> RuleState | None:
         """Start the rules' state anew, if it no longer fits the parameters."""
         if self.state is not None and (anyway or not self.state.fits()):
+            if self.context.has_joined:
+                raise ValueError(PARAMETERS_ARE_FIXED)
             if self.state.started:
                 _log.warning("the parameters have changed, so the level options start afresh")
             self.state.drop_in_flight()
-            self.state = None  # first, to make room
+            self.state = None  # This comes first, to make room.
             self.state = RuleState.of(self.context, self.hierarchy, self.steps)
         return self.state
 
     def precisely(self) -> contextlib.AbstractContextManager[None]:
-        """Wraps all that moves the weights."""
+        """Wrap all that moves the weights, so that it moves their master copies."""
         alone = self.hierarchy.workers == 1 and self.state is None
         return contextlib.nullcontext() if alone else self.context.replicas.at_full_precision()
 
-    def agree_on_roster(self) -> None:
-        """Collective."""
-        header = Header(Operation.CHANGE_OF_LEVELS, self.steps)
-        self.comm.handshake(self._everyone, header)
+    def agree_on_parameters(self) -> None:
+        """Make all workers sync the same parameters, before the levels change. Collective."""
+        self.comm.handshake(self._everyone, Header(Operation.CHANGE_OF_LEVELS, self.steps))
         own = ParameterSummary.of(self.context.replicas.synced, self._counts)
-        heard = [ParameterSummary(*each) for each in self.comm.gather(self._everyone[0], list(own))]
+        heard = [ParameterSummary(*each) for each in self.comm.gather(self._everyone[0], [*own])]
         merged, alike = ParameterSummary.merged(heard, [False] * len(heard))
         if not alike:
-            self._adopt_census(merged)
+            self._adopt_summary(merged)
 
     def will_move(self) -> bool:
         """Whether a round is due, or lands, after the next step."""
@@ -119,22 +145,27 @@ class RoundScheduler:
         return lands or step <= self.warmup_steps or bool(self.comm.due(self.context.phase(step)))
 
     def after_step(self) -> None:
+        """Count an inner step, and land and hold the rounds that are due after it."""
         self.steps += 1
-        self._attend(None)
+        self._run_due(None)
         for observer in self.observers:
             observer.on_step()
 
     def synchronize(self) -> None:
+        """Give all of the job's workers their exact mean. The schedule does not move."""
         self.prepare("synchronize()")
         with self.precisely():
             self._synchronize(Operation.SYNCHRONIZE, None)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Hold that mean inside ``with``, and then give each worker its own model back."""
+
         def take_mean() -> bool:
             with self.stopwatch.timing(Operation.AVERAGED), self.precisely():
                 header = Header(Operation.AVERAGED, self.steps)
-                return self._try_plainly(self._everyone, header).census is None
+                return self._try_plainly(self._everyone, header).summary is None
 
+        self.replace_outdated()
         return self.mean.shown(take_mean)
 
     def finish(self) -> None:
@@ -149,50 +180,56 @@ class RoundScheduler:
             warming_up = self.steps < self.warmup_steps
             self.steps += 1 if warming_up else interval - phase(self.steps) % interval
             (group,) = self._everyone if warming_up else self.comm.due(phase(self.steps))
-            if (most := self._attend(taken)) is not None:
+            if (most := self._run_due(taken)) is not None:
                 if (group,) == self._everyone:
                     break
-                level = max(level, group.level + 1)  # nothing more can change inside this group
+                level = max(level, group.level + 1)  # Nothing more can change inside this group.
         with self.precisely():
             if self.state is not None:
                 self.state.drop_in_flight()
-            if self._has_options[-1] and not warming_up:
-                self.held[-1] -= 1  # that round was called off for this one
+            if group.level in self._with_state and not warming_up:
+                self.held[-1] -= 1  # That round was called off for this one.
                 self._synchronize(Operation.SYNCHRONIZE, None)
             self.steps = most
             if self.state is not None:
                 self.state.after_synchronize(most)
-            concluded = self._conclude(most)
-        if not concluded:
+            all_have_finished = self.context.elastic is None or membership.finish(self)
+        if not all_have_finished:
             return self.finish()
         for observer in self.observers:
             observer.on_finish()
             observer.on_jump()
 
     def land(self, step: int | None, finished_after: int | None = None) -> None:
-        """The rounds in flight that are due by ``step``, or all."""
+        """Land the rounds in flight that are due by ``step``, or all."""
         if self.state is not None and self.state.in_flight and self.state.lands_by(step):
             with self.stopwatch.timing("landing"), self.precisely():
                 landed = []
                 for group, outcome in self.state.land(step, finished_after):
-                    self._settle([group], Operation.ROUND, outcome, replaced=False)
+                    self._conclude([group], Operation.ROUND, outcome, replaced=False)
                     landed.append(outcome)
                     for observer in self.observers:
                         observer.on_landing(group.level, self.state.groups[group].seconds)
-                for census in (each.census for each in landed if each.census):
-                    self._adopt_census(ParameterSummary(*census))
+                for summary in (outcome.summary for outcome in landed if outcome.summary):
+                    self._adopt_summary(ParameterSummary(*summary))
 
     def route(self, level: int) -> str | None:
+        """Say in words how a level's rounds travel, once that is decided."""
+        if self.context.elastic and self.context.is_elastic(self.hierarchy, level):
+            return self.context.elastic.route
         return self.comm.route(level)
 
-    def _conclude(self, most: int) -> bool:
-        """The workers hold their last mean. False if others, elsewhere, turn out to be training."""
-        return True
+    def _run_due(self, finished_after: int | None) -> int | None:
+        """Land and hold this step's rounds. If all members have finished, return their most steps.
 
-    def _attend(self, finished_after: int | None) -> int | None:
-        """Land and hold this step's rounds. If all members have finished, their most steps."""
+        A worker that is out of data gives the steps that it ``finished_after``.
+        """
+        is_training = finished_after is None
+        if self.has_just_caught_up and is_training and not membership.before_round(self):
+            return None
         self.at_common_point = False
         self.land(self.steps, finished_after)
+        self._follow_membership()
         warming_up = self.steps <= self.warmup_steps
         groups = self._everyone if warming_up else self.comm.due(self.context.phase(self.steps))
         if not groups:
@@ -202,9 +239,14 @@ class RoundScheduler:
                 most = self._synchronize(Operation.ROUND, finished_after)
             else:
                 most = self._hold(groups, Header(Operation.ROUND, self.steps, 0, finished_after))
+                self._follow_membership()
         for observer in list(self.observers) if groups == self._everyone else ():
-            observer.on_global_round(finished=finished_after is not None)
+            observer.on_global_round(finished=not is_training)
         return most
+
+    def _follow_membership(self) -> None:
+        if self.context.elastic is not None:
+            membership.after_round(self)
 
     def _hold(self, groups: Sequence[Group], header: Header) -> int | None:
         levels, watch = sorted({group.level for group in groups}), self.stopwatch
@@ -231,38 +273,42 @@ class RoundScheduler:
             return self._hold_plainly(outermost, header)
         top, workers = outermost[0].level, {w for group in outermost for w in group.workers}
         for level in range(top + 1):
-            groups = [each for each in self._groups_at(level) if each.workers[0] in workers]
-            if self._has_options[level]:
+            groups = [group for group in self._groups_at(level) if group.workers[0] in workers]
+            if level in self._with_state:
                 most = self._hold_with_rules(groups, header, level == top)
-            elif level == top or self._has_options[level + 1]:  # else the next mean covers this one
+            elif level == top or level + 1 in self._with_state:  # Else the next mean covers it.
                 most = self._hold_plainly(groups, header)
                 self.state.follow_model(level, workers)
         return most
 
     def _hold_plainly(self, groups: Sequence[Group], header: Header) -> int | None:
-        while (outcome := self._try_plainly(groups, header)).census is not None:
+        """Try again until the members sync the same parameters."""
+        while (outcome := self._try_plainly(groups, header)).summary is not None:
             pass
         return outcome.all_finished_after
 
     def _try_plainly(self, groups: Sequence[Group], header: Header) -> Outcome:
-        if all(len(group.workers) == 1 for group in groups):
+        # A lone worker has nobody to average with. But before other jobs get its model, it too
+        # must look for non-finite values.
+        must_check = self.context.elastic is not None and header.operation is Operation.SYNCHRONIZE
+        if all(len(group.workers) == 1 for group in groups) and not must_check:
             return Outcome(header.step, False, [], all_finished_after=header.finished_after)
         header, state = self._announced(header), self.state
-        catch_up = state.catch_up if state and header.finished_after is not None else None
-        outcome = Round(self.context, groups, header, self._counts, catch_up=catch_up).run()
-        self._settle(groups, header.operation, outcome, replaced=True)
-        if outcome.census is not None:
-            self._adopt_census(ParameterSummary(*outcome.census))
+        land = state.land_deferred if state and header.finished_after is not None else None
+        outcome = Round(self.context, groups, header, self._counts, land_deferred=land).run()
+        self._conclude(groups, header.operation, outcome, replaced=True)
+        if outcome.summary is not None:
+            self._adopt_summary(ParameterSummary(*outcome.summary))
         return outcome
 
     def _hold_with_rules(self, groups: list[Group], header: Header, top: bool) -> int | None:
         assert self.state is not None
         outcomes = self.state.hold(groups, self._announced(header), top)
-        if outcomes and outcomes[0].census is not None:
-            self._adopt_census(ParameterSummary(*outcomes[0].census))
+        if outcomes and outcomes[0].summary is not None:
+            self._adopt_summary(ParameterSummary(*outcomes[0].summary))
             return self._hold_with_rules(groups, header, top)
         for group, outcome in zip(groups, outcomes, strict=False):
-            self._settle([group], header.operation, outcome, not top or group.fragments == 1)
+            self._conclude([group], header.operation, outcome, not top or group.fragments == 1)
         if outcomes:
             self.state.follow_model(groups[0].level, {w for g in groups for w in g.workers})
         elif header.finished_after is not None:
@@ -273,29 +319,30 @@ class RoundScheduler:
         header = self.context.announce(header)
         if self.state is not None:
             self.state.grow(self.steps)
-            self.context.look()
+            self.context.refresh()
         return header
 
     @property
     def _counts(self) -> Sequence[int]:
         return () if self.state is None else self.state.counts
 
-    def _adopt_census(self, census: ParameterSummary) -> None:
+    def _adopt_summary(self, summary: ParameterSummary) -> None:
         replicas = self.context.replicas
-        replicas.synced.adopt(census.positions, census.moving, census.precision)
+        replicas.synced.adopt(summary.positions, summary.moving, summary.precision)
         replicas.widen()
-        if (state := self.renew_state(anyway=not census.nested)) is not None:
-            for count in census.counts if census.nested else ():
+        if (state := self.renew_state(anyway=not summary.nested)) is not None:
+            for count in summary.counts if summary.nested else ():
                 state.grow(self.steps, count)
-            state.take_stock(self.steps)
+            state.follow_user(self.steps)
 
-    def _settle(
+    def _conclude(
         self, groups: Sequence[Group], operation: Operation, outcome: Outcome, replaced: bool
     ) -> None:
+        """Do what follows any round. It may have ``replaced`` all of its members' tensors."""
         if broken := outcome.nonfinite:
-            group = next(each for each in groups if broken[0] in each.workers)
+            group = next(group for group in groups if broken[0] in group.workers)
             header = Header(operation, outcome.step)
-            healing.settle(self.context, self.state, group, header, broken, replaced)
+            healing.raise_or_heal(self.context, self.state, group, header, broken, replaced)
         self.rounds_moved += operation is not Operation.AVERAGED
         self.context.replicas.renew(self.context.rows_of(groups))
         if tuple(groups) == self._everyone and operation is not Operation.AVERAGED:
@@ -303,8 +350,9 @@ class RoundScheduler:
 
     def _synchronize(self, operation: Operation, finished_after: int | None) -> int | None:
         self.land(None)
-        for each in self.state.groups.values() if self.state else ():
-            each.release_room()
+        self._follow_membership()
+        for state in self.state.groups.values() if self.state else ():
+            state.release_room()
         with self.stopwatch.timing(Operation.SYNCHRONIZE):
             header = Header(operation, self.steps, 0, finished_after)
             most = self._hold_plainly(self._everyone, header)

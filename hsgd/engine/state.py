@@ -5,80 +5,116 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hsgd.comm.handshake import Header
+from hsgd.comm.base import ChunkTask, at_once
+from hsgd.comm.exchange import ChunkContext
+from hsgd.comm.handshake import Header, Operation
+from hsgd.engine import tasks
 from hsgd.engine.context import Context
+from hsgd.engine.fragment import Fragment
 from hsgd.engine.group import GroupState
 from hsgd.engine.landing import land, share
 from hsgd.engine.round import Outcome, Round
-from hsgd.replica.chunks import Rows, cut_evenly
+from hsgd.replica.chunks import Rows, Writer, cut_evenly
+from hsgd.replica.payload import Payload
 from hsgd.replica.span import Span
+from hsgd.rules.chain import Chain
 from hsgd.rules.drift import Drift
-from hsgd.rules.outer import OuterStep
 from hsgd.schedule.hierarchy import Group, Hierarchy
-from hsgd.schedule.level import Level
+from hsgd.schedule.level import OPTIONS
 
 
 class InFlight(NamedTuple):
+    """An overlapped round: the step after which it lands, and the call that waits for it."""
+
     lands_after: int
     wait: Callable[[], Outcome]
 
 
 class RuleState:
-    """The first anchor is the model at the first step, so weights may be loaded until then."""
+    """Holds a ``GroupState`` for each local group of every level that keeps state.
+
+    It also keeps those consistent: when an outer round moves the models, the inner levels' anchors
+    move too. The first anchor is the model at the first step, so weights may be loaded until then.
+
+    Attributes:
+        in_flight: the overlapped rounds that have begun and not landed.
+        deferred: those that a worker which is out of data has yet to land; see ``land``.
+        counts: how many parameters there were at construction, and after each addition.
+        started: whether the anchors have been set.
+        expected: the checksum of the weights that the state belongs to, while a load may be
+            replacing them.
+        restored: whether that checksum came with a state dict.
+    """
 
     def __init__(self, context: Context, hierarchy: Hierarchy) -> None:
         self.context, self.hierarchy, workers = context, hierarchy, context.comm.local_workers
         corrected = [at for at, level in enumerate(hierarchy.levels) if level.correct_drift]
         self.drift = Drift(corrected, context.inner, len(workers)) if corrected else None
         self.groups = {
-            group: self._state_for(group)
-            for at, level in enumerate(hierarchy.levels)
-            if level.has_rules
-            for group in hierarchy.groups_with(workers, at)
+            group: GroupState(context, hierarchy, group, self.drift)
+            for level in context.levels_with_state(hierarchy)
+            for group in hierarchy.groups_with(workers, level)
         }
         self.in_flight: dict[Group, InFlight] = {}
-        self.put_off: list[tuple[Group, InFlight]] = []
-        #: How many parameters there were at construction and after each addition.
+        self.deferred: list[tuple[Group, InFlight]] = []
         self.counts: list[int] = []
-        self.started = False
-        #: The checksum of the weights that this state belongs to, while they may be replaced.
+        self.started = self.restored = False
         self.expected: int | None = None
-        #: Whether that checksum came with a state dict.
-        self.restored = False
-        #: By slot: the parameter, its shape, and whether it has more than float32's bytes.
+        # By slot: the parameter, its shape, and whether it is wider than float32.
         self._forms: list[tuple[Tensor, torch.Size, bool]] = []
         self._everyone = Rows(range(len(workers)))
 
     @classmethod
     def of(cls, context: Context, hierarchy: Hierarchy, step: int) -> RuleState | None:
-        """``None`` if no level has options."""
-        if not any(level.has_rules for level in hierarchy.levels):
+        """Build the state for today's parameters, or return ``None`` if no level keeps any."""
+        if not context.levels_with_state(hierarchy):
             return None
         state = cls(context, hierarchy)
         state.grow(step)
         return state
 
+    @property
+    def last(self) -> GroupState:
+        """The last level's state, which it must have."""
+        return self.groups[self.hierarchy.everyone]
+
+    def chains(self) -> list[Chain]:
+        """List the chains of all local groups and fragments."""
+        return [fragment.chain for state in self.groups.values() for fragment in state.fragments]
+
+    def describe(self) -> list[str]:
+        """Describe the outer optimizers, which must be the same on all workers."""
+        return list(dict.fromkeys(chain.outer.describe() for chain in self.chains() if chain.outer))
+
+    def outer_names(self) -> list[str]:
+        """Name the kinds of outer optimizer in use."""
+        return sorted({chain.outer.name for chain in self.chains() if chain.outer})
+
     def retime(self, hierarchy: Hierarchy, step: int) -> None:
-        """Follow levels that differ in nothing that shapes the state. A round in flight flies on,
-        until the next is due at the latest.
+        """Follow levels that differ in nothing that shapes the state.
+
+        A round in flight goes on, until the next is due at the latest.
         """
-        retimed = {group: each.retimed(hierarchy) for group, each in self.groups.items()}
-        for group, each in retimed.items():
-            if _coding_of(each.level) != _coding_of(self.groups[group].level):
-                if group in self.in_flight:  # it is still decoding
+        retimed = {group: state.retimed(hierarchy) for group, state in self.groups.items()}
+        computed = [name for name, option in OPTIONS.items() if option.run_wide]
+        for group, state in retimed.items():
+            before = self.groups[group].level
+            if any(getattr(state.level, name) != getattr(before, name) for name in computed):
+                if group in self.in_flight:  # It is still decoding.
                     self.in_flight[group].wait()
-                for fragment in each.fragments:
-                    fragment.retune(each.level)
-        flights = ((retimed[group].group, each) for group, each in self.in_flight.items())
+                for fragment in state.fragments:
+                    fragment.recode(state.level)
+        flights = ((retimed[group].group, flight) for group, flight in self.in_flight.items())
         self.in_flight = {
-            g: InFlight(min(at, step + g.interval), wait) for g, (at, wait) in flights
+            group: InFlight(min(flight.lands_after, step + group.interval), flight.wait)
+            for group, flight in flights
         }
-        self.hierarchy, self.groups = hierarchy, {each.group: each for each in retimed.values()}
+        self.hierarchy, self.groups = hierarchy, {state.group: state for state in retimed.values()}
 
     def grow(self, step: int, count: int | None = None) -> None:
         """Make fragments of the parameters that have been given slots, up to ``count``."""
@@ -87,30 +123,28 @@ class RuleState:
         if not added:
             return
         stop, tensors = first + len(added), len(context.replicas.listed())
+        # By whole sizes, so that all shards of a tensor take their turn together.
+        sizes = [tensor.numel() for tensor in added]
         with context.replicas.at_full_precision():
-            context.look()
+            context.refresh()
             # They have not moved yet. So they are the same on all, at whatever step each gets here.
-            anchor_checksum = 1 + context.checksum(slice(first, stop)) if self.started else 0
-            for each in self.groups.values():
-                if not first and tensors < each.level.fragments:
+            checksum = 1 + context.checksum(slice(first, stop)) if self.started else 0
+            for state in self.groups.values():
+                if not first and tensors < state.level.fragments:
                     raise ValueError(
-                        f"fragments={each.level.fragments} needs as many tensors, but the "
+                        f"fragments={state.level.fragments} needs as many tensors, but the "
                         f"optimizer has {tensors}"
                     )
-                # By whole sizes, so that all shards of a tensor take their turn together.
-                known, runs = (
-                    len(each.fragments),
-                    cut_evenly([e.numel() for e in added], each.level.fragments),
-                )
-                for turn, run in ((turn, run) for turn, run in enumerate(runs) if run):
-                    slots = range(first + run.start, first + run.stop)
-                    each.add_fragment(Span(context.parameters, slots), turn)
+                known = len(state.fragments)
+                for turn, run in enumerate(cut_evenly(sizes, state.level.fragments)):
+                    if slots := range(first + run.start, first + run.stop):
+                        state.add_fragment(Span(context.parameters, slots), turn)
                 if self.started:
-                    each.start_from_model(anchor_checksum, step, known)
+                    state.start_from_model(checksum, step, known)
             if self.drift is not None:
                 self.drift.grow(context.parameters[:stop])
         self.counts.append(stop)
-        self._forms += [(each, each.shape, each.itemsize > 4) for each in added]
+        self._forms += [(tensor, tensor.shape, tensor.itemsize > 4) for tensor in added]
 
     def fits(self) -> bool:
         """Whether its parameters are still there, with their shapes, and no wider than its own."""
@@ -121,10 +155,11 @@ class RuleState:
         )
 
     def checksum(self) -> int:
+        """Take a checksum of the parameters that this state covers."""
         return self.context.checksum(slice(len(self._forms)))
 
     def note_load(self) -> None:
-        """Weights are about to be loaded into the model."""
+        """Remember the weights, since others are about to be loaded into the model."""
         if self.started and self.expected is None:
             self.expected = self.checksum()
 
@@ -133,8 +168,8 @@ class RuleState:
         if self.expected is not None and self.expected == self.checksum():
             self.expected, self.restored = None, False
 
-    def take_stock(self, step: int) -> None:
-        """Catch up with what the user has done since the last step."""
+    def follow_user(self, step: int) -> None:
+        """Take in what the user has done since the last step: loaded weights, or added some."""
         replaced = self.expected is not None and self.expected != self.checksum()
         if replaced and self.restored:
             warnings.warn(
@@ -149,123 +184,160 @@ class RuleState:
                 self._start_afresh(step)
 
     def hold(self, groups: Sequence[Group], header: Header, outermost: bool) -> list[Outcome]:
-        """These groups' rounds. Returns the outcomes that need not be waited for."""
+        """Hold these groups' rounds, or start those that overlap. Return the others' outcomes."""
         outcomes, finished = [], header.finished_after is not None
-        for group, each in ((group, self.groups[group]) for group in groups):
-            setting = self.counts, each, outermost, self.catch_up if finished else None
-            opened = (each.round_class or Round)(self.context, [group], header, *setting)
+        for group in groups:
+            state = self.groups[group]
+            opened = Round(
+                self.context,
+                [group],
+                header,
+                self.counts,
+                state=state,
+                outermost=outermost,
+                land_deferred=self.land_deferred if finished else None,
+            )
             if not opened.outcome.overlapped:
                 outcomes.append(opened.run())
-                land(each, outcomes[-1])
+                land(state, outcomes[-1])
                 continue
             if opened.moved:
                 self.follow_model(group.level, group.workers)
             wait = opened.comm.start(opened.run)
-            if finished:  # there is nothing to do meanwhile
+            if finished:  # There is nothing to do meanwhile.
                 wait()
-            self.in_flight[group] = InFlight(header.step + each.level.overlap_steps, wait)
+            self.in_flight[group] = InFlight(header.step + state.level.overlap_steps, wait)
         return outcomes
 
     def lands_by(self, step: int | None) -> list[Group]:
-        """In the order of a worker that has taken every step, and innermost first."""
-        due = [
-            (e.lands_after, g)
-            for g, e in self.in_flight.items()
-            if step is None or e.lands_after <= step
-        ]
-        return [g for _, g in sorted(due, key=lambda e: (0 if step is None else e[0], e[1].level))]
+        """List the groups whose rounds land by ``step``, or all that are in flight.
+
+        They come in the order of a worker that has taken every step, and innermost first.
+        """
+        flights = self.in_flight
+        if step is None:
+            return sorted(flights, key=lambda group: group.level)
+        due = (group for group, flight in flights.items() if flight.lands_after <= step)
+        return sorted(due, key=lambda group: (flights[group].lands_after, group.level))
 
     def land(
         self, step: int | None, finished_after: int | None = None
     ) -> Iterator[tuple[Group, Outcome]]:
-        """The rounds that are due by ``step``, or all.
+        """Land the rounds that are due by ``step``, or all.
 
         One that is due after the last step of all must not land, or ``finish()`` would move the
-        mean. A worker that is out of data learns of that step later, and so puts its landings off.
+        mean. A worker that is out of data learns of that step later, and so defers its landings.
         """
         for group in self.lands_by(step):
             flight = self.in_flight.pop(group)
             share(self.groups[group], outcome := flight.wait())
             if finished_after is not None and flight.lands_after > finished_after and outcome.moves:
-                self.put_off.append((group, flight))
+                self.deferred.append((group, flight))
             else:
                 self.apply(group, outcome)
             yield group, outcome
 
-    def catch_up(self, level: int, all_finished_after: int | None) -> None:
-        """With what a meeting at ``level`` has said of its members' last steps."""
-        put_off, self.put_off = self.put_off, []
-        for group, flight in put_off:
+    def land_deferred(self, level: int, all_finished_after: int | None) -> None:
+        """Land or drop the deferred rounds, by what a handshake at ``level`` has just told."""
+        deferred, self.deferred = self.deferred, []
+        for group, flight in deferred:
             if all_finished_after is None or flight.lands_after <= all_finished_after:
                 self.apply(group, flight.wait())
             elif group.level > level:
-                self.put_off.append((group, flight))
-
-    def apply(self, group: Group, outcome: Outcome) -> None:
-        """Add its moves to the members, and to their inner levels' anchors."""
-        each = self.groups[group]
-        self.context.look()
-        land(each, outcome)
-        for inner in self._inside(group.level, group.workers):
-            if inner.group in self.in_flight:  # it is still writing its anchor
-                self.in_flight[inner.group].wait()
-            for at, moves in zip(outcome.fragments, outcome.moves, strict=False):
-                move = each.of_member(moves, inner.members.rows[0]).flatten(1)
-                for fragment in inner.fragments:
-                    fragment.move_anchor(move, each.fragments[at].span.offset)
-
-    def follow_model(self, level: int, workers: Collection[int]) -> None:
-        """A round at ``level`` has moved these workers, and so their inner levels' anchors."""
-        if inner := self._inside(level, workers):
-            self.context.look()
-        for each in inner:
-            each.take_model_as_anchor()
-
-    def after_synchronize(self, step: int) -> None:
-        self.context.look()
-        for each in self.groups.values():
-            each.start_from_model(0, step)
-        if self.drift is not None:
-            self.drift.restart_sums(self._everyone)
+                self.deferred.append((group, flight))
 
     def drop_in_flight(self) -> None:
-        self.put_off.clear()
+        """Wait for the overlapped rounds, so that peers can finish theirs, and land none."""
+        self.deferred.clear()
         while self.in_flight:
             self.in_flight.popitem()[1].wait()
 
-    def describe(self) -> list[str]:
-        """The outer optimizers, which must be the same on all workers."""
-        return list(dict.fromkeys(each.describe() for each in self._outer_steps()))
+    def apply(self, group: Group, outcome: Outcome) -> None:
+        """Add an outcome's moves to the members, and to their inner levels' anchors."""
+        state = self.groups[group]
+        self.context.refresh()
+        land(state, outcome)
+        for inner in self._inside(group.level, group.workers):
+            if inner.group in self.in_flight:  # It is still writing its anchor.
+                self.in_flight[inner.group].wait()
+            for at, moves in zip(outcome.fragments, outcome.moves, strict=False):
+                move = state.of_member(moves, inner.members.rows[0]).flatten(1)
+                for fragment in inner.fragments:
+                    fragment.move_anchor(move, state.fragments[at].span.offset)
 
-    def outer_names(self) -> list[str]:
-        return sorted({each.name for each in self._outer_steps()})
+    def follow_model(self, level: int, workers: Collection[int]) -> None:
+        """A round at ``level`` has moved these workers, so their inner levels' anchors follow."""
+        if inner := self._inside(level, workers):
+            self.context.refresh()
+        for state in inner:
+            state.take_model_as_anchor()
 
-    def _state_for(self, group: Group) -> GroupState:
-        if self.context.last_level is not None and group == self.hierarchy.everyone:
-            return self.context.last_level(self.context, self.hierarchy, group)
-        return GroupState(self.context, self.hierarchy, group, self.drift)
+    def after_synchronize(self, step: int) -> None:
+        """All workers hold their exact mean, so every level begins a period there."""
+        self.context.refresh()
+        for state in self.groups.values():
+            state.start_from_model(0, step)
+        if self.drift is not None:
+            self.drift.restart_sums(self._everyone)
 
-    def _outer_steps(self) -> list[OuterStep]:
-        fragments = (each for group in self.groups.values() for each in group.fragments)
-        return [each.outer for each in fragments if each.outer]
+    def take_anchor(self) -> None:
+        """Give every worker an elastic last level's anchor, and the run's buffers. Collective."""
+        context, last = self.context, self.last
+        context.refresh()
+        for fragment in last.fragments:
+            whole = self._from_holders(fragment, fragment.chain.anchor)
+            writer = Writer(last.members)
+            for view, chunk in zip(fragment.views(), fragment.plan.assignments, strict=True):
+                writer.write(view, whole[:, chunk.start : chunk.stop])
+        for name, values in last.buffers.items():
+            context.payload.buffers[name][0] = values
+        self.copy_from_first_worker([*context.payload.buffers.values()])
+        self.follow_model(last.group.level, last.group.workers)
+        context.replicas.renew()
+
+    def follow_anchor(self, before: Sequence[Tensor]) -> None:
+        """Move every worker as that anchor has moved, so that it keeps what it has learnt."""
+        for at, fragment in enumerate(self.last.fragments):
+            move = self._from_holders(fragment, fragment.chain.anchor - before[at])
+            self.apply(
+                self.last.group, Outcome(step=0, overlapped=True, fragments=[at], moves=[move])
+            )
+        self.context.replicas.renew()
+
+    def copy_from_first_worker(self, tensors: list[Tensor]) -> None:
+        """Give all of the job's workers the first one's values. Each has a leading axis of one."""
+        comm, everyone = self.context.comm, [self.hierarchy.everyone]
+        self._handshake_to_catch_up()
+        comm.stream(tasks.plain(comm, everyone, Payload(first=tensors), Rows([0])))
+
+    def _from_holders(self, fragment: Fragment, held: Tensor) -> Tensor:
+        """Put the holders' stretches, laid out like the anchor, together on every worker."""
+
+        def own(chunk: ChunkContext) -> ChunkTask[Any]:
+            return at_once(held[:, fragment.held[chunk.at]] if chunk.assignment.holds else None)
+
+        self._handshake_to_catch_up()
+        return fragment.whole(own)
+
+    def _handshake_to_catch_up(self) -> None:
+        """It names the run's round, since a worker that is out of data may be at another step."""
+        assert self.context.elastic is not None
+        header = Header(Operation.CATCHING_UP, self.context.elastic.position.round)
+        self.context.comm.handshake([self.hierarchy.everyone], header)
 
     def _start_afresh(self, step: int) -> None:
         """Old anchors, momentum and terms would pull new weights back."""
         self.drop_in_flight()
-        anchor_checksum = 1 + zlib.crc32(str(step).encode(), self.checksum())
-        for each in self.groups.values():
-            each.forget()
-            each.start_from_model(anchor_checksum, step)
+        checksum = 1 + zlib.crc32(str(step).encode(), self.checksum())
+        for state in self.groups.values():
+            state.forget()
+            state.start_from_model(checksum, step)
         if self.drift is not None:
             self.drift.forget(range(len(self.drift.terms)), self._everyone)
             self.drift.restart_sums(self._everyone)
         self.started = True
 
     def _inside(self, level: int, workers: Collection[int]) -> list[GroupState]:
-        inner = [each for group, each in self.groups.items() if group.level < level]
+        inner = [state for group, state in self.groups.items() if group.level < level]
         members = set(workers) if inner else ()
-        return [each for each in inner if each.group.workers[0] in members]
-
-
-def _coding_of(level: Level) -> tuple[object, ...]:
-    return level.compress, level.aggregate, level.adaptive_rate
+        return [state for state in inner if state.group.workers[0] in members]

@@ -10,7 +10,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from hsgd.engine import stored_rules
+from hsgd.engine import membership, stored_rules
 from hsgd.engine.scheduler import RoundScheduler
 from hsgd.engine.state import RuleState
 from hsgd.errors import require_int
@@ -23,29 +23,45 @@ _SCHEDULE_VERSION = 1
 
 @dataclass(frozen=True)
 class Schedule:
+    """The part of a state dict that says where the run stands. It is stored as a JSON string.
+
+    Attributes:
+        algorithms: by level, the all-reduce that has proved faster.
+        levels: as ``Hierarchy.as_json`` gives them.
+        changed_at: the step at which the levels were last changed, from which periods count.
+        listeners: the observers' entries, and the job's position in a run across sites.
+        roster: as ``SyncedParameters.state`` gives it.
+    """
+
     steps: int
     at_common_point: bool
     algorithms: dict[str, str] = field(default_factory=dict)
-    #: As ``Hierarchy.as_json``.
     levels: list[dict[str, Any]] | None = None
-    #: The step at which the levels were last changed, from which periods count.
     changed_at: int | None = None
-    #: The observers' entries.
     listeners: dict[str, Any] = field(default_factory=dict)
-    #: As ``Roster.state``.
     roster: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, scheduler: RoundScheduler, algorithms: dict[str, str] | None = None) -> Schedule:
-        states = {key: value for each in scheduler.observers for key, value in each.state().items()}
-        levels, position = scheduler.hierarchy.as_json(), scheduler.context.changed_at
-        replicas = scheduler.context.replicas
+        """Describe where a scheduler stands now."""
+        context, replicas = scheduler.context, scheduler.context.replicas
+        entries = {} if context.elastic is None else membership.saved_position(scheduler)
+        for observer in scheduler.observers:
+            entries |= observer.state()
         replicas.synced.follow(replicas.listed())
-        where = scheduler.steps, scheduler.at_common_point
-        return cls(*where, algorithms or {}, levels, position, states, replicas.synced.state())
+        return cls(
+            steps=scheduler.steps,
+            at_common_point=scheduler.at_common_point,
+            algorithms=algorithms or {},
+            levels=scheduler.hierarchy.as_json(),
+            changed_at=context.changed_at,
+            listeners=entries,
+            roster=replicas.synced.state(),
+        )
 
     @classmethod
     def parse(cls, stored: str) -> Schedule:
+        """Read the stored string, or say that it is damaged or of a later release."""
         try:
             fields = json.loads(stored)
             if fields["version"] == _SCHEDULE_VERSION:
@@ -71,19 +87,20 @@ class Schedule:
 
 
 def mark(live_group: dict[str, Any], schedule: Schedule, has_options: bool) -> None:
-    """torch looks in the live group to learn which keys a state dict has."""
+    """Put our keys in the live group, where torch looks to learn which keys a state dict has."""
     live_group[SCHEDULE_KEY] = str(schedule)
     if has_options:
         live_group[OPTIONS_KEY] = ()
 
 
 def at_common_point(first_group: dict[str, Any], steps: int) -> dict[str, Any]:
-    """A saved group, for workers that all start afresh from one model."""
+    """Rewrite a saved group for workers that all start afresh from one model."""
     fresh = Schedule(steps, True, listeners=Schedule.parse(first_group[SCHEDULE_KEY]).listeners)
     return first_group | {SCHEDULE_KEY: str(fresh), OPTIONS_KEY: ()}
 
 
 def with_options(state_dict: dict[str, Any], options: dict[str, Any] | None) -> dict[str, Any]:
+    """Add the rules' state to an optimizer's state dict."""
     if options is None:
         return state_dict
     first, *others = state_dict["param_groups"]
@@ -93,7 +110,7 @@ def with_options(state_dict: dict[str, Any], options: dict[str, Any] | None) -> 
 def split(
     state_dict: dict[str, Any],
 ) -> tuple[dict[str, Any], Schedule | None, dict[str, Any] | None]:
-    """The inner optimizer's state, the schedule and the options' state."""
+    """Take a state dict apart: the inner optimizer's state, the schedule and the rules' state."""
     first, *others = state_dict["param_groups"]
     own = {key: value for key, value in first.items() if key != OPTIONS_KEY}
     schedule = Schedule.parse(first[SCHEDULE_KEY]) if SCHEDULE_KEY in first else None
@@ -107,8 +124,10 @@ def prepared(
     schedule: Schedule,
     options: dict[str, Any] | None,
 ) -> tuple[Hierarchy, RuleState | None, SyncedParameters]:
-    """Checks a state and changes nothing. Levels that were changed in a run belong to its state;
-    those that never were belong to the program, which has ``given`` them.
+    """Check a stored state, and return the levels, rules and parameters that can take it up.
+
+    Nothing changes yet. Levels that were changed in a run belong to its state; those that never
+    were belong to the program, which has ``given`` them.
     """
     hierarchy, state = scheduler.hierarchy, scheduler.state
     fixed = scheduler.context.changed_at is None and schedule.changed_at is None
@@ -134,7 +153,7 @@ def restore(
     schedule: Schedule,
     options: dict[str, Any] | None,
 ) -> None:
-    """With what ``prepared`` returned."""
+    """Take up a stored state, with what ``prepared`` has returned for it."""
     if scheduler.state is not None:
         scheduler.state.drop_in_flight()
     scheduler.context.replicas.synced, scheduler.untouched = synced, False
@@ -144,6 +163,25 @@ def restore(
     elif state is not None:
         state.started = False
     scheduler.adopt(hierarchy, state, schedule.changed_at)
+    scheduler.is_outdated = False
+    _tell_observers(scheduler, schedule)
+
+
+def restore_outdated(scheduler: RoundScheduler, schedule: Schedule) -> None:
+    """Take up what is still of use in a state that the run has left behind.
+
+    The job keeps the run's anchor, goes back to the start of its period, and replaces the loaded
+    weights at its next collective call.
+    """
+    assert scheduler.state is not None
+    scheduler.state.drop_in_flight()
+    interval = scheduler.hierarchy.everyone.interval
+    scheduler.steps -= scheduler.context.phase(scheduler.steps) % interval
+    scheduler.is_outdated = True
+    _tell_observers(scheduler, schedule)
+
+
+def _tell_observers(scheduler: RoundScheduler, schedule: Schedule) -> None:
     for observer in scheduler.observers:
         observer.load_state(schedule.listeners)
         observer.on_jump()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,8 +32,6 @@ from hsgd.replica.tensors import is_dtensor, is_quantised, local_view
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level
 
-E = TypeVar("E", bound=Engine)
-
 
 @dataclass(frozen=True)
 class Proposal:
@@ -48,6 +46,7 @@ class Proposal:
 
     @property
     def host(self) -> str:
+        """The name of this worker's machine."""
         return self.options.host or socket.gethostname()
 
 
@@ -70,19 +69,20 @@ def agree(
 
 
 def start_from_first_worker(comm: RankCommunicator, replica: RankReplica) -> None:
+    """Give all workers the first one's model, and open the connections for overlapped rounds."""
     copy_from_first_worker(comm, Operation.CONSTRUCTION, 0, replica)
     comm.open_background(len(comm.hierarchy.overlapping))
 
 
-def confirm(comm: Communicator, build: Callable[[], E]) -> E:
+def confirm(comm: Communicator, build: Callable[[], Engine]) -> Engine:
     """Build the engine on every worker, or fail on every worker."""
     engine = _confirmed(comm, build) if isinstance(comm, RankCommunicator) else build()
-    if "FlatSpectrum" in engine.outer_names():
+    if engine.state and any(chain.join_shards for chain in engine.state.chains()):
         engine.expect(engine.hierarchy.as_json())
     return engine
 
 
-def _confirmed(comm: RankCommunicator, build: Callable[[], E]) -> E:
+def _confirmed(comm: RankCommunicator, build: Callable[[], Engine]) -> Engine:
     gather = functools.partial(_gather, comm.connection)
     engine, outer = on_all(
         build, gather, _refusal, lambda each: each.state and each.state.describe()
@@ -95,7 +95,7 @@ def _confirmed(comm: RankCommunicator, build: Callable[[], E]) -> E:
                 step=0,
                 worker=worker,
             )
-    comm.stream([])  # which leaves the links ready for the first round
+    comm.stream([])  # This leaves the links ready for the first round.
     return engine
 
 

@@ -236,7 +236,7 @@ class HSGD(FrontEnd, Stepper):
         return f"HSGD({list(self.hierarchy.levels)}, steps={self.steps}) around {self.optimizer!r}"
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._ranks is not None or self._engine.context.last_level is not None:
+        if self._ranks is not None or self._engine.context.elastic is not None:
             raise TypeError("an HSGD holds open connections: copy or save its state_dict() instead")
         return super().__getstate__() | {"_closers": []}
 

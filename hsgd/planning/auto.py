@@ -14,7 +14,8 @@ from hsgd.divergence.sampler import DivergenceSampler
 from hsgd.engine.engine import Engine
 from hsgd.engine.observers import ObservedRun, Observer
 from hsgd.errors import require_int, require_positive
-from hsgd.planning import planner, slow_link
+from hsgd.planning import across, planner, slow_link
+from hsgd.planning.across import StoreLink
 from hsgd.planning.estimates import GradientEstimate
 from hsgd.planning.network import Model, Network
 from hsgd.planning.pace import Pace
@@ -38,7 +39,7 @@ _ROUNDS_BETWEEN, _STEPS_BETWEEN, _SAMPLE_EVERY = 8, 128, 256
 #: The most seconds a hop that are put down to processors rather than to bandwidth.
 _FIXED_COSTS = 0.01
 #: The gain that a change must promise. Other options may cost an exact mean.
-_WORTH_NEW_PERIODS, _WORTH_NEW_OPTIONS = 1.02, 1.1
+_WORTH_NEW_PERIODS, _WORTH_NEW_TIMING, _WORTH_NEW_OPTIONS = 1.02, 1.05, 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,40 +73,57 @@ class Auto:
 
 
 def as_auto(levels: object) -> Auto | None:
+    """Return the automatic mode's settings, if that is what was given in place of levels."""
     if isinstance(levels, str) and levels == "auto":
         return Auto()
     return levels if isinstance(levels, Auto) else None
 
 
 class Decision(NamedTuple):
+    """The levels that the automatic mode chose at a step, and why."""
+
     step: int
     levels: list[Level]
     reason: str
 
 
 class Autopilot(Observer):
-    """Every worker plans from the same table of figures, and so decides the same."""
+    """The automatic mode: it times steps and rounds, and changes the levels when that pays.
 
-    def __init__(self, auto: Auto, engine: Engine) -> None:
-        """Collective. Gives the engine its first levels."""
+    Every worker plans from the same table of figures, and so decides the same. Constructing it is
+    collective, and gives the engine its first levels.
+
+    Given a ``store``, it plans for the quorum's number of sites, with links like this one's. The
+    run's rule is fixed then, so only periods and the overlap's length follow the step's time.
+    """
+
+    def __init__(self, auto: Auto, engine: Engine, store: StoreLink | None = None) -> None:
         self.decisions: list[Decision] = []
         run: ObservedRun = engine
-        self._auto, self._run = auto, run
-        refused = refusal_of(run.inner)
+        self._auto, self._run, self._store = auto, run, store
+        refused = store is not None or refusal_of(run.inner)
         self._options = [each for each in auto.options if each != "correct_drift" or not refused]
         self._gradients, self._peak_rate, self._step_seconds = GradientEstimate(), 0.0, 0.0
         # Pairs only, and briefly: the run's own rounds will correct the figures.
-        self._model, self.network = _model_of(run), auto.network or find_tiers(engine, 0.004)
+        self._model, self._inside = _model_of(run), auto.network or find_tiers(engine, 0.004)
+        if self._inside.workers != run.hierarchy.workers:
+            raise ValueError(
+                f"the network has {self._inside.workers} workers, not {run.hierarchy.workers}"
+                + ": with sites, Auto's network is that of this site's own" * (store is not None)
+            )
+        self.network = self._inside
+        if store is not None:
+            sites = max(store.quorum, 2)
+            self.network = across.through_store(
+                self._inside, sites, store.bandwidth, store.round_trip
+            )
         self._timed: set[int] = set()
         self._most_latency = [max(2 * each.latency, _FIXED_COSTS) for each in self.network.tiers]
-        if self.network.workers != run.hierarchy.workers:
-            raise ValueError(
-                f"the network has {self.network.workers} workers, not {run.hierarchy.workers}"
-            )
-        self._workload = first_workload(auto, run, self.network, self._model)
+        self._workload = _first_workload(auto, run, self.network, self._model)
         engine.start_automatic(self._first_levels())
         self._sampler, self._pace = DivergenceSampler(run, _SAMPLE_EVERY), Pace(run)
-        run.observers += [self._sampler, self]
+        # Gradients can be compared only inside a job.
+        run.observers += [self._sampler, self] if store is None else [self]
         self._options_seen: object = None
         self._global_rounds = self._reviewed = 0
         self.on_new_levels()
@@ -127,6 +145,12 @@ class Autopilot(Observer):
         overdue = self._global_rounds >= _ROUNDS_BETWEEN or steps - self._reviewed >= _STEPS_BETWEEN
         if slow_link.is_slow_link_plan(self._run.hierarchy.levels[-1]):
             overdue = steps - self._reviewed >= _RARER * _STEPS_BETWEEN
+        if self._store is not None:  # The first figure is wanted soon, and whole periods are kept.
+            wait = _RARER * _STEPS_BETWEEN if self._step_seconds else _FIRST_PERIOD
+            ends_period = (
+                not (steps - (self._run.changed_at or 0)) % self._run.hierarchy.everyone.period
+            )
+            overdue = ends_period and steps - self._reviewed >= wait
         if (overdue or self._sampler.fresh) and steps >= self._run.warmup_steps:
             self._global_rounds, self._reviewed = 0, steps
             self._review(finished)
@@ -141,8 +165,10 @@ class Autopilot(Observer):
             self._round_times: list[deque[float]] = [deque(maxlen=32) for _ in levels]
 
     def on_jump(self) -> None:
-        self._global_rounds, self._reviewed = 0, self._run.steps
-        self._pace.restart()
+        # A site that is too slow jumps at every round, and is the one that most needs a review.
+        if self._store is None:
+            self._global_rounds, self._reviewed = 0, self._run.steps
+            self._pace.restart()
 
     def state(self) -> dict[str, Any]:
         known = {"gradients": asdict(self._gradients), "peak_rate": self._peak_rate}
@@ -173,6 +199,9 @@ class Autopilot(Observer):
             return
         self._peak_rate = max(self._peak_rate, rate)
         self._step_seconds = self._auto.step_seconds or _smoothed(self._step_seconds, step_seconds)
+        if self._store is not None:
+            self._retime()
+            return
         fits = self._is_ours(hierarchy)
         if fits and self._auto.network is None:
             self._follow_links(hierarchy.levels, round_times)
@@ -187,6 +216,19 @@ class Autopilot(Observer):
         self._decide(workload, hierarchy.levels if fits else None)
         self._pace.restart(ignoring=1)
 
+    def _retime(self) -> None:
+        """Change the periods and the overlap, if the step's time calls for that."""
+        if not self._step_seconds:
+            return
+        workload = replace(self._workload, step_seconds=self._step_seconds)
+        current = self._run.hierarchy.levels
+        best = across.best_timing(self.network, workload, current, self._auto.longest)
+        now, then = (planner.predict(self.network, workload, e).cost for e in (current, best))
+        if now > _WORTH_NEW_TIMING * then:
+            self._run.switch(across.own_levels(self._inside, best))
+            self._record(f"a step takes {1e3 * self._step_seconds:.3g} ms, on {self._links()}")
+        self._pace.restart(ignoring=1)
+
     def _is_ours(self, hierarchy: Hierarchy) -> bool:
         """A checkpoint may have brought the levels of another network, or of a person."""
         *inner, last = hierarchy.levels
@@ -196,9 +238,15 @@ class Autopilot(Observer):
         return self.network.has_groups_of(hierarchy) and not named and (flat or usual)
 
     def _first_levels(self) -> list[Level]:
-        setting = self.network, self._workload, self._options
-        if slow_link.suits(*setting, 1):  # a slow link could not bear plainer ones for long
-            return planner.best_plan(*setting, self._auto.longest).levels
+        network, workload, longest = self.network, self._workload, self._auto.longest
+        if self._store is not None:
+            levels = across.first_levels(
+                network, workload, self._options, longest, self._store.rule
+            )
+            return across.own_levels(self._inside, levels)
+        # A slow link could not bear plainer levels for long.
+        if slow_link.suits(network, workload, self._options, 1):
+            return planner.best_plan(network, workload, self._options, longest).levels
         plain = [False] * len(self.network.tiers)
         kinds = planner.with_codecs(self.network, self._model, plain, self._options)
         period = min(_FIRST_PERIOD, 2 ** (self._auto.longest.bit_length() - 1))
@@ -249,14 +297,14 @@ class Autopilot(Observer):
             _log.info("step %d: %s, as %s", *decision)
 
     def _links(self) -> str:
+        if self._store is not None:
+            return f"a link to the store that is as good as {self.network.tiers[-1].speed}"
         return f"links of {' and '.join(tier.speed for tier in self.network.tiers)}"
 
 
-def first_workload(
-    auto: Auto, run: ObservedRun, network: Network, model: Model | None = None
-) -> Workload:
-    """Before a step is timed. Collective, unless given the ``model``."""
-    values, size = model = model or _model_of(run)
+def _first_workload(auto: Auto, run: ObservedRun, network: Network, model: Model) -> Workload:
+    """Guess the run's figures, before a step is timed."""
+    values, size = model
     wire = network.wire_seconds(-1, model, Level(1))
     step_seconds = auto.step_seconds or max(wire / _SLOWEST_LINK, _SHORTEST_STEP)
     known = {"parameters": values, "bytes_each": size / values, **traits_of(run.replicas)}

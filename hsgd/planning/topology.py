@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hsgd.comm.base import Form
 from hsgd.comm.link import Link
+from hsgd.schedule.numbers import Form
 
 Partition = list[list[int]]
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from hsgd._torch import copy_each
-from hsgd.comm.base import ChunkAssignment, Form
+from hsgd.comm.base import ChunkAssignment
+from hsgd.schedule.numbers import Form
 
 #: A tensor up to this size is written only once all of its result has arrived. Holding back more
 #: would break the bound on extra memory, so larger tensors are written in parts of this size.

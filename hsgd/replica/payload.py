@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import ChunkAssignment, Form
+from hsgd.comm.base import ChunkAssignment
 from hsgd.replica.chunks import Chunk, cut
+from hsgd.schedule.numbers import Form
 
 _SMALL_TENSOR = 4096
 _SMALL_TENSORS_AT_ONCE = 512

@@ -1,58 +1,78 @@
-"""How one level codes and combines the changes of each chunk of a span."""
+"""How a stretch of changes is decoded and combined, under one level's options."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from hsgd.replica.span import Span
-from hsgd.rules import pieces
 from hsgd.rules.codecs import CODECS, Coder, Exact, Padded, stacked
+from hsgd.rules.mean import MEAN
+from hsgd.rules.pieces import PieceCoder, PieceFormats
+from hsgd.rules.transforms import Inputs, Transform, combining_transforms
 from hsgd.schedule.level import Level
 from hsgd.schedule.recipes import Codec
 
 
+@dataclass(frozen=True)
 class Coding:
-    def __init__(
-        self, level: Level, span: Span, cuts: Sequence[tuple[int, int]], device: torch.device
-    ) -> None:
-        codec, self._rule = level.compress, pieces.rule_for(level.aggregate, level.adaptive_rate)
-        self._pieces = [span.pieces_in(*cut) for cut in cuts] if level.by_pieces else []
-        self.has_rule = self._rule is not None
-        #: By chunk.
-        self.coders: list[Coder]
-        if isinstance(codec, Codec):
-            formats, sizes = (
-                pieces.PieceFormats(codec, span.dtype, device),
-                [b - a for a, b in cuts],
-            )
-            self.coders = [
-                pieces.PieceCoder(formats, *each) for each in zip(self._pieces, sizes, strict=True)
-            ]
-        elif codec == "sign":
-            self.coders = [Padded(CODECS[codec], span.gaps_in(*cut)) for cut in cuts]
-        else:
-            self.coders = [CODECS[codec] if codec else Exact(span.dtype)] * len(cuts)
-        pairs = zip(self.coders, cuts, strict=True)
-        self.bytes_each = sum(each.bytes_for(b - a) for each, (a, b) in pairs) / max(span.size, 1)
+    """The codec and the combining transforms for one chunk, or for one tensor in a store.
 
-    def combined(
-        self,
-        at: int,
-        wires: Sequence[Tensor],
-        shares: Sequence[float],
-        out: Tensor,
-        onto: bool = False,
+    It is the ``Reducer`` that the back ends are given. Values are (rows, ``size``).
+    """
+
+    coder: Coder
+    size: int
+    dtype: torch.dtype
+    transforms: Sequence[Transform] = ()
+    #: Where the pieces of tensors lie, if the codec or a transform goes by pieces.
+    pieces: Sequence[slice] = ()
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.coder.bytes_for(self.size)
+
+    def decode(self, wire: Tensor, out: Tensor, onto: bool = False) -> Tensor:
+        return self.coder.total([wire], [1.0], out, onto)
+
+    def combine(
+        self, wires: Sequence[Tensor], shares: Sequence[float], out: Tensor, onto: bool = False
     ) -> Tensor:
-        """The children's changes as one, in ``out`` or added ``onto`` it."""
-        if self._rule is None:
-            return self.coders[at].total(wires, shares, out, onto)
-        result = self.by_rule(at, self.coders[at].decode(stacked(wires), out.dtype), shares)
+        if not self.transforms:
+            return self.coder.total(wires, shares, out, onto)
+        result = self.combine_decoded([self.coder.decode(stacked(wires), out.dtype)], shares)
         return out.add_(result) if onto else out.copy_(result)
 
-    def by_rule(self, at: int, changes: Tensor, shares: Sequence[float]) -> Tensor:
-        assert self._rule is not None
-        room = torch.empty_like(changes[:1])
-        return pieces.aggregated(self._rule, changes, shares, self._pieces[at], room)
+    def combine_decoded(self, changes: Iterable[Tensor], shares: Sequence[float]) -> Tensor:
+        """Combine changes that had to be decoded first, as their senders cut them differently."""
+        if not self.transforms:
+            return MEAN.of(changes, shares)
+        rows = stacked(list(changes))
+        result = torch.zeros_like(rows[:1])
+        for piece in self.pieces:
+            values = rows[:, piece]
+            inputs = Inputs(changes=values, shares=rows.new_tensor(shares))
+            for transform in self.transforms:
+                values = transform.update(values, {}, inputs)
+            result[0, piece] = values
+        return result
+
+
+def codings_for(
+    level: Level, span: Span, cuts: Sequence[tuple[int, int]], device: torch.device
+) -> list[Coding]:
+    """Make a ``Coding`` for each of these stretches of a span."""
+    codec, transforms, codings = level.compress, combining_transforms(level), []
+    formats = PieceFormats(codec, span.dtype, device) if isinstance(codec, Codec) else None
+    for start, stop in cuts:
+        pieces = span.pieces_in(start, stop) if level.by_pieces else []
+        coder: Coder = CODECS[codec] if isinstance(codec, str) else Exact(span.dtype)
+        if formats is not None:
+            coder = PieceCoder(formats, pieces, stop - start)
+        elif codec == "sign":
+            coder = Padded(coder, span.gaps_in(start, stop))
+        codings.append(Coding(coder, stop - start, span.dtype, transforms, pieces))
+    return codings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,15 @@ class WeightedMean:
 
     def total(self, reference: Tensor, deviations: Tensor) -> Tensor:
         return deviations.add_(self._baseline(reference))
+
+    def of(self, values: Iterable[Tensor], shares: Sequence[float]) -> Tensor:
+        """Take the whole mean here, a contributor at a time. It rounds alike on any machine."""
+        pairs = zip(values, shares, strict=True)
+        reference, share = next(pairs)
+        deviations = self.deviation(reference, reference, share)
+        for other, share in pairs:
+            deviations += self.deviation(other, reference, share)
+        return self.total(reference, deviations)
 
     def blend(
         self, left: Tensor, right: Tensor, share: float, out: Tensor, alike: bool = False

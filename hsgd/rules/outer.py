@@ -1,10 +1,9 @@
-"""The outer optimizer, over the part of the anchor that this process holds."""
+"""The last link of a chain: a torch optimizer that steps the anchor."""
 
 from __future__ import annotations
 
 import bisect
 import copy
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,21 +15,24 @@ from hsgd._torch import note_stepped, tree_map_only
 from hsgd.replica.learners import is_elementwise
 from hsgd.replica.several import needs_closure
 from hsgd.rules.storage import Storage
+from hsgd.rules.transforms import Needs
 from hsgd.schedule.recipes import FlatSpectrum
 
 #: What torch's elementwise optimizers keep as one number, the same for all parameters.
 _COUNTERS = "step", "eta", "mu", "mu_product"
 Factory = Callable[[list[nn.Parameter]], optim.Optimizer]
-#: Changes the gradient in place, given a function from a parameter's position to its part.
-Prepare = Callable[[Callable[[int], Tensor]], None]
+#: These choose how torch computes a step, and not its result, so they may differ between sites.
+_IMPLEMENTATION = "params", "foreach", "fused", "differentiable", "capturable"
 
 
 class OuterStep:
-    """The factory sees parameters of the true shapes, so it can choose groups by shape.
+    """Steps the part of the anchor that this process holds, with a user's outer optimizer.
 
-    An elementwise optimizer takes a chunk at a time, and its state lies in vectors that are laid
-    out like the anchor. Any other needs the whole gradient, in one process. That kind, and a flat
-    spectrum, ``waits`` until ``settle``.
+    The factory sees parameters of the true shapes, so it can choose groups by shape. An elementwise
+    optimizer takes a chunk at a time, and its state lies in vectors that are laid out like the
+    anchor. Any other ``needs`` the gradient of the whole fragment, in one process.
+
+    Unlike a ``Transform`` it keeps its state itself, as torch's optimizers do.
     """
 
     def __init__(
@@ -40,60 +42,47 @@ class OuterStep:
         zero = torch.zeros((), dtype=dtype, device=storage.device)
         self._parameters = [nn.Parameter(zero.expand(shape)) for shape in shapes]
         self.optimizer = _checked(factory(list(self._parameters)), self._parameters)
-        self.name, self.is_elementwise = (
-            type(self.optimizer).__name__,
-            is_elementwise(self.optimizer),
-        )
+        self.is_elementwise = is_elementwise(self.optimizer)
+        self.needs = Needs.BLOCK if self.is_elementwise else Needs.FRAGMENT
         self.recipe: FlatSpectrum | None = vars(self.optimizer).get("flat_spectrum")
-        self.name = "FlatSpectrum" if self.recipe else self.name
-        self.waits = self.recipe is not None or not self.is_elementwise
+        self.name = "FlatSpectrum" if self.recipe else type(self.optimizer).__name__
         groups = enumerate(self.optimizer.param_groups)
         group_of = {parameter: at for at, group in groups for parameter in group["params"]}
         self.groups = [group_of[each] for each in self._parameters]
-        # An elementwise optimizer's is constant, as Adagrad's sums are.
+        # An elementwise optimizer's first state is constant, as Adagrad's sums are.
         first = (lambda each: each.flatten()[:1].clone()) if self.is_elementwise else Tensor.clone
         self._initial = [
             {k: first(v) if _is_vector(k, v) else copy.deepcopy(v) for k, v in state.items()}
             for state in (self.optimizer.state.get(each, {}) for each in self._parameters)
         ]
-        self._gradient: Tensor | None = None
         self._stand_in = copy.copy(self.optimizer)
 
-    def describe(self) -> str:
-        """What must be the same on all workers."""
-        plain = bool | int | float | str | tuple
-        groups = self.optimizer.param_groups
-        settings = [{k: v for k, v in each.items() if isinstance(v, plain)} for each in groups]
-        return f"{self.recipe or self.name}{settings}"
+    def settings(self) -> list[dict[str, Any]]:
+        """Each parameter group's hyperparameters, as JSON values. A tensor counts by its value."""
+        groups = (
+            {key: _plain(value) for key, value in group.items() if key not in _IMPLEMENTATION}
+            for group in self.optimizer.param_groups
+        )
+        return [{k: v for k, v in group.items() if v is not None} for group in groups]
 
-    def bind(self, anchor: Tensor, places: Sequence[slice]) -> None:
-        """Each parameter's held values lie at its place in the flat ``anchor``."""
+    def describe(self) -> str:
+        """Its kind and settings, which must be the same on all workers."""
+        return f"{self.recipe or self.name}{self.settings()}"
+
+    def init(self, anchor: Tensor, places: Sequence[slice]) -> None:
+        """Start afresh on a flat ``anchor``, where each parameter's held values have a place."""
         self._anchor, self._places = anchor, places
         self._stops = [place.stop for place in places]
         for at, parameter in enumerate(self._parameters):
             parameter.data = self._shaped(anchor, at)
         self.reset()
 
-    def step(self, start: int, gradient: Tensor) -> None:
-        """With the gradient of the anchor's values from ``start``. Chunks come in order."""
-        if not self.waits:
-            self._step_pieces(start, gradient)
-            return
-        if self._gradient is None:
-            self._gradient = torch.zeros_like(self._anchor)
-        self._gradient[start : start + len(gradient)] = gradient
+    def update(self, start: int, gradient: Tensor) -> None:
+        """Step the anchor's values from ``start`` on. Chunks must come in order."""
+        self._step_pieces(start, gradient) if self.is_elementwise else self._step_whole(gradient)
 
-    def settle(self, prepare: Prepare) -> None:
-        """Once all chunks have come."""
-        whole, self._gradient = self._gradient, None
-        whole = torch.zeros_like(self._anchor) if whole is None else whole
-        prepare(functools.partial(self._shaped, whole))
-        if len(whole):
-            self._step_pieces(0, whole) if self.is_elementwise else self._step_whole(whole)
-
-    def rehearse(self, gradient: Tensor, prepare: Prepare) -> None:
+    def rehearse(self, gradient: Tensor) -> None:
         """Turn a whole ``gradient`` into the anchor that it would give. No state changes."""
-        prepare(functools.partial(self._shaped, gradient))
         held = [at for at, _ in self._parts(0, len(gradient))]
         for together in [[at] for at in held] if self.is_elementwise else [held] * bool(held):
             twin, parameters = self._twin(together)
@@ -104,22 +93,24 @@ class OuterStep:
                 self._shaped(gradient, at).copy_(parameter)
 
     def reset(self) -> None:
+        """Go back to the state that the factory gave."""
         self._vectors: dict[str, Tensor] = {}
         self._set_state(self._initial)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what ``optimizer.state_dict()`` gave, on a holder of the same values."""
         self.optimizer.load_state_dict(
             state | {"param_groups": copy.deepcopy(state["param_groups"])}
         )
         self._set_state([self.optimizer.state.get(each, {}) for each in self._parameters])
 
     def export(self) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """An elementwise optimizer's state: vectors like the anchor, and counters."""
+        """Return an elementwise optimizer's state: vectors like the anchor, and counters."""
         entries = (pair for state in self.optimizer.state.values() for pair in state.items())
         return self._vectors, {key: float(value) for key, value in entries if key in _COUNTERS}
 
     def take(self, vectors: dict[str, Tensor], counters: dict[str, float]) -> None:
-        """The inverse of ``export``."""
+        """Take up a state in the form that ``export`` gives."""
         numbers = {key: torch.tensor(value, device="cpu") for key, value in counters.items()}
         states = [
             {k: each[place] for k, each in vectors.items()} | numbers for place in self._places
@@ -128,10 +119,11 @@ class OuterStep:
         self.load_state_dict(self.optimizer.state_dict())  # moves each counter to its device
 
     def state_of(self, position: int) -> dict[str, Any]:
+        """The optimizer's state of one parameter of the fragment."""
         return self.optimizer.state.get(self._parameters[position], {})
 
     def load_states(self, states: dict[int, dict[str, Any]]) -> None:
-        """By position, from the CPU."""
+        """Replace all state with copies of these, which are by position and on the CPU."""
         moved = {
             at: {k: v.to(self._anchor.device) if _is_vector(k, v) else v for k, v in own.items()}
             for at, own in states.items()
@@ -139,11 +131,11 @@ class OuterStep:
         self._set_state([moved.get(at, {}) for at in range(len(self._parameters))])
 
     def inherit(self, other: OuterStep) -> None:
-        """From one that holds the same values. The hyperparameters stay."""
+        """Copy the state of one that holds the same values. The hyperparameters stay."""
         self._set_state([other.optimizer.state.get(each, {}) for each in other._parameters])
 
     def _twin(self, positions: Sequence[int]) -> tuple[optim.Optimizer, list[nn.Parameter]]:
-        """With copies of these parameters and their state, if that is all that they depend on."""
+        """Make an optimizer over copies of these parameters and of their state."""
         if not self.is_elementwise:  # a scheduler's `step` is bound to the real one
             own = {name: each for name, each in vars(self.optimizer).items() if name != "step"}
             twin = object.__new__(type(self.optimizer))
@@ -196,7 +188,7 @@ class OuterStep:
         self._adopt()
 
     def _set_state(self, states: Sequence[dict[str, Any]]) -> None:
-        """Copies them."""
+        """Replace all state with copies of these, one for each parameter."""
         self.optimizer.state = defaultdict(dict)
         for at, place in self._parts(0, len(self._anchor)):
             if states[at] and self.is_elementwise:
@@ -235,6 +227,14 @@ class OuterStep:
     def _shaped(self, vector: Tensor, at: int) -> Tensor:
         values, shape = vector[self._places[at]], self._shapes[at]
         return values.view(shape) if len(values) == shape.numel() else values
+
+
+def _plain(value: Any) -> Any:
+    """Return a setting as a JSON value, or ``None`` if it has no such form."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value if isinstance(value, bool | int | float | str) else None
 
 
 def _is_vector(key: str, value: object) -> bool:

@@ -1,11 +1,11 @@
-"""Rules that see one tensor at a time, in *pieces*: a user's codec, and means other than the mean.
+"""A user's ``Codec`` as a ``Coder``. It is given one *piece* of one tensor at a time.
 
-Pieces are counted from each tensor's start, so they are the same however the model is dealt out.
+Pieces are counted from each tensor's start, so they are the same however the model is cut into
+chunks.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hsgd.rules.codecs import Coder
-from hsgd.schedule.recipes import Aggregate, Codec
+from hsgd.schedule.recipes import Codec
 
 #: In bytes, so that a part of any dtype can be viewed where it lies.
 _ALIGNMENT = 8
@@ -21,13 +21,14 @@ _Forms = list[tuple[torch.Size, torch.dtype]]
 
 
 class PieceFormats:
-    """What a ``Codec`` makes of a piece of each size, found by trying it."""
+    """Lays out, in bytes, the tensors that a ``Codec`` makes of a piece of each size."""
 
     def __init__(self, codec: Codec, dtype: torch.dtype, device: torch.device) -> None:
         self.codec, self.dtype, self._device = codec, dtype, device
         self._forms: dict[int, _Forms] = {}
 
     def forms(self, size: int) -> _Forms:
+        """The shapes and dtypes of those tensors, which are found by trying the codec once."""
         if size not in self._forms:
             trial = torch.linspace(-1, 2, size, dtype=self.dtype, device=self._device)
             self._forms[size] = _forms_of(parts := self._parts(trial))
@@ -35,14 +36,17 @@ class PieceFormats:
         return self._forms[size]
 
     def bytes_for(self, size: int) -> int:
+        """The bytes that a piece of ``size`` values takes on the wire."""
         return sum(_room(shape, dtype) for shape, dtype in self.forms(size))
 
     def views(self, wire: Tensor, size: int) -> list[Tensor]:
+        """The codec's tensors, as views of a piece's bytes."""
         rooms = wire.split([_room(*form) for form in self.forms(size)])
         pairs = zip(rooms, self.forms(size), strict=True)
         return [room.view(dtype)[: shape.numel()].view(shape) for room, (shape, dtype) in pairs]
 
     def encode(self, values: Tensor, wire: Tensor) -> None:
+        """Code one piece into ``wire``."""
         parts = self._parts(values.clone())
         if _forms_of(parts) != self.forms(len(values)):
             raise ValueError(
@@ -53,8 +57,9 @@ class PieceFormats:
             view.copy_(part)
 
     def decoded(self, parts: Sequence[Tensor], size: int) -> Tensor:
+        """The piece that the codec's tensors stand for."""
         values = self.codec.decode([each.clone() for each in parts], size)
-        return _checked(values, size, f"{self.codec!r}.decode")
+        return checked_piece(values, size, f"{self.codec!r}.decode")
 
     def _parts(self, values: Tensor) -> Sequence[Tensor]:
         parts = self.codec.encode(values)
@@ -64,7 +69,7 @@ class PieceFormats:
 
 
 class PieceCoder(Coder):
-    """For one chunk, which has these ``pieces``."""
+    """Codes a chunk that holds these whole ``pieces``, one after another."""
 
     def __init__(self, formats: PieceFormats, pieces: Sequence[slice], size: int) -> None:
         self._formats, self._size = formats, size
@@ -89,43 +94,8 @@ class PieceCoder(Coder):
         return values
 
 
-def median(changes: Tensor, shares: Tensor) -> Tensor:
-    """Of each value. Every child counts once, so that a heavy one cannot outvote the rest."""
-    ordered, count = changes.sort(dim=0).values, len(changes)
-    return ordered[(count - 1) // 2] / 2 + ordered[count // 2] / 2
-
-
-def weighted_mean(changes: Tensor, shares: Tensor) -> Tensor:
-    return (changes * shares.unsqueeze(1)).sum(0)
-
-
-def lengthened(aggregate: Aggregate, changes: Tensor, shares: Tensor) -> Tensor:
-    """Times the root of AdaScale's gain (Johnson et al., 2020), which is 1 where the children agree
-    and their number where they are independent. So the result is as long as one child's change.
-    """
-    result = aggregate(changes, shares)
-    own = (changes.square().sum(1) * shares).sum()
-    gain = (own / result.square().sum()).nan_to_num(1.0).clamp(min=1)
-    return result * torch.minimum(gain, 1 / shares.square().sum()).sqrt()
-
-
-def rule_for(aggregate: Aggregate | str | None, adaptive: bool) -> Aggregate | None:
-    """``None`` for the weighted mean."""
-    rule = median if isinstance(aggregate, str) else aggregate
-    return functools.partial(lengthened, rule or weighted_mean) if adaptive else rule
-
-
-def aggregated(
-    rule: Aggregate, changes: Tensor, shares: Sequence[float], pieces: Sequence[slice], out: Tensor
-) -> Tensor:
-    out.zero_()
-    for piece in pieces:
-        result = rule(changes[:, piece], changes.new_tensor(shares))
-        out[0, piece] = _checked(result, piece.stop - piece.start, "aggregate")
-    return out
-
-
-def _checked(values: object, size: int, name: str) -> Tensor:
+def checked_piece(values: object, size: int, name: str) -> Tensor:
+    """Return what a user's function has made of a piece, if it has the piece's shape."""
     if not isinstance(values, Tensor) or values.shape != (size,):
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise ValueError(f"{name} must return a tensor of shape ({size},), got {found}")

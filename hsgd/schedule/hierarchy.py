@@ -8,15 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hsgd.errors import brief, require_int
-from hsgd.schedule.level import Level, checked_levels, is_list
+from hsgd.schedule.level import OPTIONS, Level, checked_levels, is_list
 from hsgd.schedule.numbers import MOST_WORKERS
 from hsgd.schedule.recipes import from_stored_form, stored_form
-
-_CODE = {
-    "outer_optimizer": "an outer optimizer, whose factory",
-    "compress": "a user's codec, which",
-    "aggregate": "a user's aggregate, which",
-}
 
 
 @dataclass(frozen=True)
@@ -94,9 +88,11 @@ class Hierarchy:
         ]
 
     def group_of(self, worker: int, level: int) -> Group:
+        """The group of ``level`` that holds this worker."""
         return self._membership[level][worker]
 
     def parent(self, group: Group) -> Group | None:
+        """The group one level out that holds this one; ``None`` at the last level."""
         if group.level == len(self.levels) - 1:
             return None
         return self.group_of(group.workers[0], group.level + 1)
@@ -205,7 +201,11 @@ class Hierarchy:
 def levels_from_json(
     stored: Sequence[dict[str, Any]], known: Iterable[Sequence[Level]] = ()
 ) -> list[Level]:
-    """A user's code comes from the ``known`` level that is as far from the outermost."""
+    """Rebuild the levels that ``Hierarchy.as_json`` describes.
+
+    A user's code is not stored. It is taken from the ``known`` level that is as far from the
+    outermost one.
+    """
     levels, known = [], list(known)
     for depth, each in zip(range(len(stored), 0, -1), stored, strict=True):
         try:
@@ -213,12 +213,12 @@ def levels_from_json(
         except (KeyError, TypeError) as error:
             raise ValueError(f"the stored levels are damaged: {brief(stored)}") from error
         options = {name: from_stored_form(value) for name, value in options.items()}
-        for name in (name for name in _CODE if options.get(name) is True):
+        for name in (n for n, option in OPTIONS.items() if option.code and options.get(n) is True):
             offered = (getattr(other[-depth], name) for other in known if len(other) >= depth)
             options[name] = next((own for own in offered if stored_form(own) is True), None)
             if options[name] is None:
                 raise ValueError(
-                    f"the stored levels have {_CODE[name]} cannot be stored: "
+                    f"the stored levels have {OPTIONS[name].code}, which cannot be stored: "
                     "construct the optimizer with it, or give it to set_levels first"
                 )
         period = periods[0] if len(set(periods)) == 1 else periods

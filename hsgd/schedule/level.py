@@ -1,9 +1,9 @@
-"""One tier of averaging and its options, checked on their own."""
+"""One tier of averaging, and the one list of its options."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
 from hsgd.errors import brief, require_int, require_positive
@@ -12,8 +12,32 @@ from hsgd.schedule.recipes import Aggregate, Codec, FlatSpectrum
 if TYPE_CHECKING:
     from torch import nn, optim
 
-_SHAPE_OF_TREE = ("period", "group_size", "groups")
 CODEC_NAMES = "bf16", "int8", "int4", "sign"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """What the rest of hsgd must know of one of ``Level``'s options. ``OPTIONS`` lists them all.
+
+    Attributes:
+        run_wide: it is part of what a round computes, so all sites of a run must have the same
+            value, and the store records it.
+        shapes_state: when it is on, the level's state has other tensors. So a state dict that was
+            saved with it cannot be loaded without it.
+        may_change: which new values ``set_levels`` can take up without building the state anew.
+        code: what to call it in a message, if it may be a user's code, which is never stored.
+        not_across_sites: why the level that spans sites refuses it, if it does.
+    """
+
+    run_wide: bool = False
+    shapes_state: bool = False
+    may_change: Literal["freely", "while on", "never"] = "never"
+    code: str | None = None
+    not_across_sites: str | None = None
+
+
+def _option(**traits: Any) -> dict[str, Option]:
+    return {"option": Option(**traits)}
 
 
 @dataclass(frozen=True)
@@ -55,17 +79,46 @@ class Level:
     _: KW_ONLY
     group_size: int | None = None
     groups: Sequence[Sequence[int]] | Literal["host"] | None = None
-    participation: float = 1.0
-    compress: Literal["bf16", "int8", "int4", "sign"] | Codec | None = None
-    correct_drift: bool = False
-    outer_optimizer: Callable[[list[nn.Parameter]], optim.Optimizer] | Literal["flat"] | None = None
-    overlap_steps: int = 0
-    average_state_every: int | None = None
-    fragments: int = 1
-    eager: bool = False
-    residual_in_model: bool = False
-    aggregate: Literal["median"] | Aggregate | None = None
-    adaptive_rate: bool = False
+    participation: float = field(
+        default=1.0,
+        metadata=_option(
+            may_change="freely", not_across_sites="the quorum decides who contributes"
+        ),
+    )
+    compress: Literal["bf16", "int8", "int4", "sign"] | Codec | None = field(
+        default=None,
+        metadata=_option(
+            run_wide=True, shapes_state=True, may_change="while on", code="a user's codec"
+        ),
+    )
+    correct_drift: bool = field(
+        default=False,
+        metadata=_option(
+            shapes_state=True,
+            not_across_sites="its terms would no longer add up to zero once a site had left",
+        ),
+    )
+    outer_optimizer: Callable[[list[nn.Parameter]], optim.Optimizer] | Literal["flat"] | None = (
+        field(
+            default=None,
+            metadata=_option(run_wide=True, shapes_state=True, code="an outer optimizer's factory"),
+        )
+    )
+    overlap_steps: int = field(default=0, metadata=_option(may_change="while on"))
+    average_state_every: int | None = field(
+        default=None,
+        metadata=_option(
+            may_change="freely", not_across_sites="each site keeps its own optimizer's moments"
+        ),
+    )
+    fragments: int = field(default=1, metadata=_option(run_wide=True))
+    eager: bool = field(default=False, metadata=_option(shapes_state=True))
+    residual_in_model: bool = field(default=False, metadata=_option(shapes_state=True))
+    aggregate: Literal["median"] | Aggregate | None = field(
+        default=None,
+        metadata=_option(run_wide=True, may_change="freely", code="a user's aggregate"),
+    )
+    adaptive_rate: bool = field(default=False, metadata=_option(run_wide=True, may_change="freely"))
 
     def __post_init__(self) -> None:
         # Stored as tuples, so that changing the caller's lists cannot change a frozen level.
@@ -91,16 +144,11 @@ class Level:
     @property
     def options(self) -> dict[str, Any]:
         """The options that are on. With none, a round is the plain weighted mean."""
-        return {name: value for name, value in self._given() if name not in _SHAPE_OF_TREE}
-
-    @property
-    def has_rules(self) -> bool:
-        """Whether its rounds are more than a plain mean among workers."""
-        return bool(self.options)
+        return {name: value for name, value in self._given() if name in OPTIONS}
 
     @property
     def by_pieces(self) -> bool:
-        """Whether a rule must see each tensor by itself."""
+        """Whether the codec, or the rule that combines changes, must see each tensor by itself."""
         return isinstance(self.compress, Codec) or self.aggregate is not None or self.adaptive_rate
 
     @property
@@ -167,13 +215,13 @@ class Level:
             )
 
 
-class SiteLevel(Level):
-    """The last level, where it spans sites. Each holds the anchor, whatever the options."""
-
-    has_rules = sends_changes = True
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in fields(Level) if each.metadata
+}
 
 
 def checked_levels(levels: Any) -> tuple[Level, ...]:
+    """Return a user's list of levels as a tuple, or say what is wrong with it."""
     listed = tuple(levels) if is_list(levels) else None
     if listed is None or not all(isinstance(level, Level) for level in listed):
         raise TypeError(
@@ -185,6 +233,7 @@ def checked_levels(levels: Any) -> tuple[Level, ...]:
 
 
 def is_list(value: object) -> bool:
+    """Whether a user's value can stand for a list. Text and dicts cannot."""
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 

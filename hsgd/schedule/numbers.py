@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from decimal import Decimal
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,14 @@ PIECE = 2**16
 MOST_WORKERS, MOST_TIERS = 2**20, 8
 #: A site's name must match this, since it becomes part of a key in a store.
 SITE_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+
+
+class Form(NamedTuple):
+    """The length and dtype of one row of a message, and the device on which it is wanted."""
+
+    size: int
+    dtype: torch.dtype
+    device: torch.device
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,1 +1,4 @@
-"""The engine's last level, across sites. All but ``settings`` need the sites extra."""
+"""The store's back end for tensors, over the protocol in ``comm/store``. It knows no engine.
+
+All but ``settings`` need the sites extra.
+"""

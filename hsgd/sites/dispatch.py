@@ -1,10 +1,11 @@
-"""A site's first rank runs the protocol, and has all its ranks do the work on tensors."""
+"""A site's first rank runs the store's protocol, and has all its ranks do the work on tensors."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -13,59 +14,111 @@ from hsgd.comm.store.bucket import Damaged
 from hsgd.errors import MismatchError, SyncError
 
 T = TypeVar("T")
-#: A function, and the type of its one argument.
-Job = tuple[Callable[[Any], Any], Any]
-#: From a job's name and argument, every rank's result, as plain values.
-Call = Callable[[str, Any], list[Any]]
+
+
+class _Call(msgspec.Struct, tag=True):
+    """Run one of the shared functions. With none, it says only that the first rank is alive."""
+
+    function: int | None = None
+    arguments: list[Any] = []
+
+
+class _Result(msgspec.Struct, tag=True):
+    value: Any
+
+
+class _Failure(msgspec.Struct, tag=True):
+    kind: Literal["damaged", "mismatch", "error"]
+    message: str
 
 
 class LeaderDispatch:
+    """Lets the first rank decide alone what all ranks do next.
+
+    All ranks call ``run`` with the same ``shared`` functions. The first runs ``lead``, which may
+    call ``on_all`` with any of them. The others run what they are told to, until ``lead`` returns.
+    Arguments and results travel as JSON, and come back as the types that the functions declare.
+    """
+
     def __init__(self, control: ControlGroup) -> None:
         self.control, self.leads = control, not any(control.place)
+        self._step, self._shared = 0, list[Callable[..., Any]]()
 
     def gather(self, value: Any, step: int) -> list[Any]:
-        return self.control.gather(value, "a round across sites", step)
+        """Return every rank's JSON value, the first rank's first. Collective."""
+        return self.control.gather(msgspec.to_builtins(value), "a round across sites", step)
 
-    def run(self, step: int, plan: Callable[[Call], T], result: Any, **jobs: Job) -> T:
-        """``plan``'s result, which is of the type ``result``, on all ranks. Or its error."""
-        if not self.leads:
-            return self._follow(step, result, jobs)
-
-        def call(name: str, argument: Any) -> list[Any]:
-            self.gather([name, msgspec.to_builtins(argument)], step)
-            reports, error = self._do(step, jobs[name][0], argument)
-            for kind, raised in (("error", SyncError), ("damaged", Damaged)):
-                for message in (each for said, each in reports if said == kind):
-                    raise error if error and kind == "error" else raised(message)
-            return [each for _, each in reports]
-
+    def run(
+        self,
+        step: int,
+        lead: Callable[[], T],
+        result: Any,
+        shared: Sequence[Callable[..., Any]] = (),
+    ) -> T:
+        """Return what ``lead`` does, which is of the type ``result``, on all ranks; or raise."""
+        self._step, self._shared = step, list(shared)
         try:
-            found = plan(call)
+            return self._lead(lead) if self.leads else self._follow(result)
+        finally:
+            self._shared = []  # They hold a round's tensors.
+
+    def on_all(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        """Inside ``lead``: run a shared function on every rank, and return all their results."""
+        self.gather(_Call(self._shared.index(function), list(arguments)), self._step)
+        replies, own_error = self._reply(function, arguments)
+        failures = [reply for reply in replies if isinstance(reply, _Failure)]
+        for failure in (failure for failure in failures if failure.kind != "damaged"):
+            raise own_error or SyncError(failure.message)
+        for failure in failures:
+            raise Damaged(failure.message)
+        return [msgspec.convert(reply.value, _types(function)[-1]) for reply in replies]
+
+    def keep_awake(self) -> None:
+        """Inside ``lead``: tell the other ranks that a long wait is no fault."""
+        self.gather(_Call(), self._step)
+
+    def _lead(self, lead: Callable[[], T]) -> T:
+        try:
+            found = lead()
         except BaseException as error:
+            failure = _Failure(
+                "mismatch" if isinstance(error, MismatchError) else "error", str(error)
+            )
             with contextlib.suppress(SyncError):
-                kind = "mismatch" if isinstance(error, MismatchError) else "error"
-                self.gather([kind, str(error)], step)
+                self.gather(failure, self._step)
             raise
-        self.gather(["result", msgspec.to_builtins(found)], step)
+        self.gather(_Result(found), self._step)
         return found
 
-    def _follow(self, step: int, result: Any, jobs: dict[str, Job]) -> Any:
-        own = None
+    def _follow(self, result: Any) -> Any:
+        own_error = None
         while True:
-            order, value = self.gather(None, step)[0]
-            if order == "result":
-                return msgspec.convert(value, result)
-            if order not in jobs:
-                raise own or (MismatchError if order == "mismatch" else SyncError)(value, step=step)
-            own = self._do(step, jobs[order][0], msgspec.convert(value, jobs[order][1]))[1]
+            order = msgspec.convert(self.gather(None, self._step)[0], _Call | _Result | _Failure)
+            if isinstance(order, _Result):
+                return msgspec.convert(order.value, result)
+            if isinstance(order, _Failure):
+                kind = MismatchError if order.kind == "mismatch" else SyncError
+                raise own_error or kind(order.message, step=self._step)
+            if order.function is not None:
+                function = self._shared[order.function]
+                arguments = map(msgspec.convert, order.arguments, _types(function))
+                _, own_error = self._reply(function, [*arguments])
 
-    def _do(
-        self, step: int, job: Callable[[Any], Any], argument: Any
+    def _reply(
+        self, function: Callable[..., Any], arguments: Sequence[Any]
     ) -> tuple[list[Any], Exception | None]:
+        """Run a function here. Return every rank's reply, and this rank's error if it had one."""
+        reply: _Result | _Failure
+        own_error = None
         try:
-            report, own = ["ok", msgspec.to_builtins(job(argument))], None
+            reply = _Result(function(*arguments))
         except Damaged as error:
-            report, own = ["damaged", str(error)], None
+            reply = _Failure("damaged", str(error))
         except Exception as error:
-            report, own = ["error", f"rank {self.control.place}: {error}"], error
-        return self.gather(report, step), own
+            reply, own_error = _Failure("error", f"rank {self.control.place}: {error}"), error
+        return msgspec.convert(self.gather(reply, self._step), list[_Result | _Failure]), own_error
+
+
+def _types(function: Callable[..., Any]) -> tuple[Any, ...]:
+    """List the types of a function's arguments, and then that of its result."""
+    return tuple(typing.get_type_hints(function).values())

@@ -3,138 +3,166 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import defaultdict
-from typing import Any
+import time
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
-from hsgd.comm.handshake import Header, Operation
 from hsgd.comm.store import history
 from hsgd.comm.store.closing import Terms
-from hsgd.comm.store.documents import Entry, Heartbeat, RunSpec, Snapshot
+from hsgd.comm.store.documents import File, Heartbeat, RunSpec, Snapshot, TensorFacts
 from hsgd.comm.store.member import Member
 from hsgd.comm.store.presence import beat_for
-from hsgd.engine import tasks
-from hsgd.engine.context import Context
-from hsgd.engine.group import GroupState
-from hsgd.replica.chunks import Rows
-from hsgd.replica.payload import Payload
-from hsgd.sites import rule, tensor_io
-from hsgd.sites.dispatch import Call
-from hsgd.sites.payload import Codings
-from hsgd.sites.shared import Shared
-from hsgd.sites.site import Site, files_of
+from hsgd.errors import MismatchError
+from hsgd.rules.chain import Chain
+from hsgd.rules.description import Rule, describe_rule, first_difference
+from hsgd.sites import tensor_io
+from hsgd.sites.site import Site, all_files
+from hsgd.sites.state import SharedState
 from hsgd.sites.tensor_index import TensorIndex
 from hsgd.sites.tensor_io import Item, on_cpu
 
+_PROBE_BYTES = 2**22
 
-def join(site: Site, index: TensorIndex, state: GroupState) -> bool:
-    """Returns whether this site has founded the run. Collective."""
-    context, store, settings = state.context, site.store, site.settings
-    leads, folder = context.comm.local_workers[0] == 0, f"start/{site.token}"
-    _require_support(index, state)
-    site.shared, site.codings = Shared(index, state.fragments, leads), Codings(state.level)
-    site.shared.buffers = {
-        name: on_cpu(each[0]) for name, each in buffers_of(index, context).items()
-    }
-    site.layout = site.dispatch.gather(index.layout(), 0)[0]
-    own, tensors = rule.rule_of(state.level, state.fragments), index.facts(_places(index, state))
 
-    def upload_base(_: None) -> Any:
-        items = (Item("base", place, on_cpu(part)) for _, place, part in index.base() if leads)
-        return tensor_io.upload(store, site.prefix(folder, "base"), items)
+def survey(site: Site) -> tuple[float, float, Rule | None]:
+    """Measure the link to the store: bytes a second, and a round trip's seconds. Collective.
 
-    def upload_start(_: None) -> Any:
-        return tensor_io.upload(store, site.prefix(folder, "state"), site.shared.items())
+    Also return the rule of the run that is there already, if any.
+    """
+    store, key = site.store, f"start/{site.token}/trial"
 
-    def plan(call: Call) -> RunSpec:
-        trial = functools.partial(history.require_conditional_puts, store, site.token)
-        if (run := store.clock.together([trial, lambda: history.read_run(store)])[1]) is None:
-            base, start = (files_of(call(each, None)) for each in ("base", "start"))
-            run = RunSpec(
-                id=site.token, rule=own, tensors=tensors, base=base, start=Snapshot(start)
-            )
-            run = history.found(store, run)
-        rule.require_fit(run, own, tensors)
-        grace, workers = settings.grace.total_seconds(), context.comm.hierarchy.workers
-        heartbeat = Heartbeat(
-            token=site.token, beat_seconds=beat_for(grace), weight=site.weight, workers=workers
-        )
-        terms = Terms(settings.quorum, grace, settings.snapshot_after * _snapshot_bytes(run, state))
-        site.member = Member(store, run, settings.name, heartbeat, terms)
-        return run
+    def seconds(size: int) -> float:
+        began = time.perf_counter()
+        store.put(key, bytes(size))
+        store.get(key, size)
+        return (time.perf_counter() - began) / 2
+
+    def measure() -> tuple[float, float, Rule | None]:
+        round_trip = min(seconds(1), seconds(1))
+        wire = seconds(_PROBE_BYTES // 16)
+        if wire < 8 * round_trip:  # That was too short to judge by.
+            wire = seconds(_PROBE_BYTES) / 16 + round_trip * 15 / 16
+        store.delete([key])
+        run = history.read_run(store)
+        bandwidth = _PROBE_BYTES / 16 / max(wire - round_trip, wire / 16)
+        return bandwidth, round_trip, None if run is None else run.rule
 
     with site.leaving_on_error(0):
-        run = site.dispatch.run(
-            0, plan, RunSpec, base=(upload_base, None), start=(upload_start, None)
-        )
-        pairs = zip(run.tensors, tensors, strict=True)
-        if lacking := {mine.name for theirs, mine in pairs if theirs.crc != mine.crc}:
-            _fetch_base(
-                site, run, [each[1:] for each in index.base() if each[0] in lacking], context
-            )
-    site.run_id = run.id
-    return run.id == site.token
+        return site.dispatch.run(0, measure, tuple[float, float, Rule | None])
 
 
-def buffers_of(index: TensorIndex, context: Context) -> dict[str, Tensor]:
-    return {index.buffer_named(key): each for key, each in context.payload.buffers.items()}
-
-
-def from_first_worker(context: Context, tensors: list[Tensor], label: int) -> None:
-    """Each has a leading axis of one."""
-    comm, everyone = context.comm, [context.comm.hierarchy.everyone]
-    comm.handshake(everyone, Header(Operation.CATCHING_UP, label))
-    comm.stream(tasks.plain(comm, everyone, Payload(first=tensors), Rows([0])))
-
-
-def _fetch_base(
-    site: Site, run: RunSpec, parts: list[tuple[Any, Tensor]], context: Context
-) -> None:
-    own = {place.name: (place, part) for place, part in parts if not context.comm.local_workers[0]}
-
-    def size_of(entry: Entry) -> int | None:
-        wanted = entry.tensor in own and own[entry.tensor][0].overlap(entry) is not None
-        return tensor_io.raw_bytes(entry, own[entry.tensor][0].dtype) if wanted else None
-
-    def fetch(_: None) -> None:
-        most = sum(math.prod(place.whole) * place.dtype.itemsize for place, _ in own.values())
-        found = defaultdict(list)
-        for pieces in tensor_io.download(site.store, run.base, size_of, most):
-            for entry, values in pieces:
-                found[entry.tensor].append((entry, values.view(entry.shape)))
-                if entry.shape == own[entry.tensor][0].whole:  # it need not be kept
-                    place, part = own.pop(entry.tensor)
-                    part.copy_(place.assembled(found.pop(entry.tensor)))
-        for name, (place, part) in own.items():
-            part.copy_(place.assembled(found[name]))
-
-    with torch.no_grad():
-        site.dispatch.run(0, lambda call: call("fetch", None) and None, None, fetch=(fetch, None))
-        from_first_worker(context, [part.unsqueeze(0) for _, part in parts], 0)
-
-
-def _places(index: TensorIndex, state: GroupState) -> dict[str, tuple[int, int, bool]]:
-    return {
-        index.parameters[slot]: (turn, e.outer.groups[at] if e.outer else 0, at in e.matrices)
-        for turn, e in enumerate(state.fragments)
-        for at, slot in enumerate(e.span.tensors)
-    }
-
-
-def _snapshot_bytes(run: RunSpec, state: GroupState) -> int:
-    """An outer optimizer is taken to keep one momentum."""
-    return sum(each.size for each in run.start.files) * (2 if state.level.outer_optimizer else 1)
-
-
-def _require_support(index: TensorIndex, state: GroupState) -> None:
-    if len(state.fragments) != state.level.fragments:
-        raise ValueError(f"fragments={state.level.fragments} needs as many trained tensors")
-    outer = state.fragments[0].outer
+def shared_state(
+    index: TensorIndex, chains: Sequence[Chain], buffers: Mapping[str, Tensor]
+) -> SharedState:
+    """Name an engine's chains and buffers as the store does, or say why sites cannot share them."""
+    level, outer = chains[0].level, chains[0].outer
+    if len(chains) != level.fragments:
+        raise ValueError(f"fragments={level.fragments} needs as many trained tensors")
     if index.is_sharded and outer is not None and not outer.is_elementwise:
         raise ValueError(
             f"{outer.name} may couple a tensor's values, so it would step each sharding in its own "
             'way. Across sites, a sharded model needs "flat" or an elementwise outer optimizer'
         )
+    boxes = [
+        [index.box(index.parameters[slot], chain.span.dtype) for slot in chain.span.tensors]
+        for chain in chains
+    ]
+    by_box = {index.box(name): values for name, values in buffers.items()}
+    return SharedState(chains, boxes, by_box, index.buffers)
+
+
+def join(
+    site: Site, index: TensorIndex, shared: SharedState, weight: float, workers: int, has_base: bool
+) -> tuple[str, list[Tensor]]:
+    """Become a member of the run, which this site founds if there is none. Collective.
+
+    Return the run's id, and the parts of the frozen tensors that differed from the run's. Only the
+    ranks of the worker that ``has_base`` upload or fetch those.
+    """
+    store, settings, dispatch, folder = (
+        site.store,
+        site.settings,
+        site.dispatch,
+        f"start/{site.token}",
+    )
+    rule, tensors = describe_rule(shared.chains[0].level, shared.chains), _facts(index, shared)
+
+    def upload_base() -> list[File]:
+        items = (Item("base", box, on_cpu(part)) for _, box, part in index.base() if has_base)
+        return site.upload(folder, "base", items)
+
+    def upload_start() -> list[File]:
+        return site.upload(folder, "state", shared.items())
+
+    def lead() -> RunSpec:
+        trial = functools.partial(history.require_conditional_puts, store, site.token)
+        if (run := store.clock.together([trial, lambda: history.read_run(store)])[1]) is None:
+            base, start = (all_files(dispatch.on_all(e)) for e in (upload_base, upload_start))
+            own = RunSpec(
+                id=site.token, rule=rule, tensors=tensors, base=base, start=Snapshot(start)
+            )
+            run = history.found(store, own)
+        _require_fit(run, rule, tensors)
+        grace = settings.grace.total_seconds()
+        beat = Heartbeat(
+            token=site.token, beat_seconds=beat_for(grace), weight=weight, workers=workers
+        )
+        # An outer optimizer is taken to keep one momentum.
+        copies = 2 if shared.chains[0].outer else 1
+        snapshot_bytes = copies * sum(file.size for file in run.start.files)
+        terms = Terms(settings.quorum, grace, settings.snapshot_after * snapshot_bytes)
+        site.member = Member(store, run, settings.name, beat, terms)
+        site.member.keep_awake = dispatch.keep_awake
+        return run
+
+    @torch.no_grad()
+    def fetch_base() -> None:
+        boxes = {box.name: box for box in lacking if has_base}
+        for name, by_role in tensor_io.download_boxes(store, run.base, boxes):
+            lacking[boxes[name]].copy_(boxes[name].assembled(by_role["base"]))
+
+    with site.leaving_on_error(0):
+        run = dispatch.run(0, lead, RunSpec, shared=[upload_base, upload_start])
+        pairs = zip(run.tensors, tensors, strict=True)
+        differing = {mine.name for theirs, mine in pairs if theirs.crc != mine.crc}
+        lacking = {box: part for name, box, part in index.base() if name in differing}
+        if lacking:
+            dispatch.run(0, lambda: dispatch.on_all(fetch_base), list[None], shared=[fetch_base])
+    return run.id, [*lacking.values()]
+
+
+def _facts(index: TensorIndex, shared: SharedState) -> list[TensorFacts]:
+    places = {
+        box.name: (fragment, chain.outer.groups[at] if chain.outer else 0, at in chain.matrices)
+        for fragment, (chain, boxes) in enumerate(zip(shared.chains, shared.boxes, strict=True))
+        for at, box in enumerate(boxes)
+    }
+    return index.facts(places)
+
+
+def _require_fit(run: RunSpec, rule: Rule, tensors: Sequence[TensorFacts]) -> None:
+    def refuse(theirs: object, own: object) -> None:
+        raise MismatchError(
+            f"this site does not fit the run in the store, which has {str(theirs)[:300]} where "
+            f"this site has {str(own)[:300]}",
+            step=0,
+        )
+
+    for theirs, mine in zip_longest(run.tensors, tensors):
+        if _described(theirs) != _described(mine):
+            refuse(_described(theirs), _described(mine))
+    if difference := first_difference(run.rule, rule):
+        refuse(*(f"{difference[0]}={value!r}" for value in difference[1:]))
+    for pair in zip(run.tensors, tensors, strict=True):
+        if pair[0].place != pair[1].place:
+            refuse(*(f"{e.name} in (fragment, outer group, flat) {e.place}" for e in pair))
+
+
+def _described(tensor: TensorFacts | None) -> str:
+    if tensor is None:
+        return "no further tensor"
+    role = {"parameter": "trained", "base": "frozen"}.get(tensor.role, f"a buffer, {tensor.role}")
+    return f"{tensor.name} of shape {tensor.shape}, {tensor.dtype} ({role})"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,190 +14,195 @@ from torch import Tensor
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, Entry, File, Record
 from hsgd.comm.store.store import Store
-from hsgd.replica.span import Span
-from hsgd.rules.coding import Coding
-from hsgd.schedule.level import Level
+from hsgd.rules.chain import Chain
+from hsgd.rules.feedback import ErrorFeedback
+from hsgd.rules.mean import MEAN, MEAN_WITH_INFINITIES
+from hsgd.rules.storage import Storage
 from hsgd.sites import tensor_io
-from hsgd.sites.tensor_io import Item, Pieces, ShardBox
+from hsgd.sites.tensor_io import Boxes, ByRole, Item, ShardBox
 
-#: A part's own values, and a sample of the anchor and of each of an outer optimizer's vectors.
-_MOST_COPIES = 12
-
-
-class Codings:
-    """For a box of any size."""
-
-    def __init__(self, level: Level) -> None:
-        self.level, self._known = level, dict[object, tuple[Coding, int]]()
-
-    def of(self, size: int, dtype: torch.dtype) -> tuple[Coding, int]:
-        """With the size that is padded to whole blocks."""
-        if (size, dtype) not in self._known:
-            span = Span([torch.empty(1, size, dtype=dtype, device="meta")], range(1))
-            coding = Coding(self.level, span, [(0, span.size)], torch.device("cpu"))
-            self._known[size, dtype] = coding, span.size
-        return self._known[size, dtype]
+_HOST = Storage("host", torch.device("cpu"))
 
 
-class RoundPayload:
-    """All of it is on the CPU, in plain products and sums, which round alike on any machine."""
+class RankPayload:
+    """Holds what this rank needs of a round's parts, and applies the level's rules to them.
+
+    A *source* is a site's part, by its token, or the mean that a leader has published. All of it is
+    on the CPU, in plain products and sums, which round alike on any machine.
+
+    Args:
+        store: the run's.
+        chain: that of the fragment whose changes the round carries. With none, it carries whole
+            models.
+        parameters: the boxes of those that this rank holds.
+        buffers: the boxes of the buffers that it looks after, with their rules.
+    """
 
     def __init__(
         self,
         store: Store,
-        codings: Codings,
-        kind: str,
+        chain: Chain | None,
         parameters: Sequence[ShardBox],
-        buffers: Sequence[tuple[ShardBox, str]],
+        buffers: Mapping[ShardBox, str],
     ) -> None:
-        """The ``parameters`` that this rank holds, and the ``buffers`` with their rules."""
-        self._store, self._codings, self.kind = store, codings, kind
-        self._rules = {place.name: rule for place, rule in buffers}
-        self._places = {each.name: each for each in (*parameters, *(p for p, _ in buffers))}
-        #: By source, which is a part's token or a closer's name; and then by role and tensor.
-        self._held: dict[str, dict[tuple[str, str], Pieces]] = {}
+        self._store, self._chain = store, chain
+        self.kind = "model" if chain is None else "change"
+        self._rules = {box.name: rule for box, rule in buffers.items()}
+        self._boxes = {box.name: box for box in (*parameters, *buffers)}
+        self._sources: dict[str, dict[str, ByRole]] = {}
         self._shares: dict[str, float] = {}
+        self._is_combined = False
 
     def hold(self, source: str, items: Sequence[Item]) -> None:
-        self._held[source] = {(e.role, e.place.name): [(e.entry(), e.values)] for e in items}
+        """Keep what this rank has made itself, so that it need not be fetched."""
+        self._sources[source] = {}
+        for item in items:
+            by_role = self._sources[source].setdefault(item.box.name, defaultdict(list))
+            by_role[item.role].append((item.entry(), item.values))
 
-    def fetch(self, source: str, files: Sequence[File]) -> None:
-        if source not in self._held:
-            whole = sum(math.prod(e.whole) * e.dtype.itemsize + 512 for e in self._places.values())
-            held = defaultdict(list)
-            for pieces in tensor_io.download(self._store, files, self._bytes, _MOST_COPIES * whole):
-                for entry, values in pieces:
-                    held[entry.role, entry.tensor].append((entry, values))
-            self._held[source] = dict(held)
+    def check(self, parts: Sequence[Contribution], own: str) -> list[str | None]:
+        """Fetch these parts, and say what is wrong with each.
 
-    def check(self, contributions: Sequence[Contribution], own: str) -> list[str | None]:
-        """What is wrong with each. A site's ``own`` part is read back only if it is small."""
+        The one with this site's ``own`` token is read back only if it is small.
+        """
 
-        def fault(contribution: Contribution) -> str | None:
+        def fault(part: Contribution) -> str | None:
             try:
-                if (
-                    contribution.token == own
-                    and sum(e.size for e in contribution.files) <= tensor_io.WHOLE_BYTES
-                ):
-                    self._held.pop(own)
-                for file in contribution.files if contribution.token in self._held else ():
+                is_small = sum(file.size for file in part.files) <= tensor_io.WHOLE_BYTES
+                if part.token == own and is_small:
+                    self._sources.pop(own)
+                for file in part.files if part.token in self._sources else ():
                     tensor_io.require_size(file, self._store.size(file.key))
-                self.fetch(contribution.token, contribution.files)
-                self._verify(contribution.token)
+                self._download(part.token, part.files)
+                self._verify(part.token)
             except (Damaged, FileNotFoundError) as error:
                 return str(error)
             return None
 
-        return self._store.clock.together(
-            [functools.partial(fault, each) for each in contributions]
-        )
+        return self._store.clock.together([functools.partial(fault, part) for part in parts])
 
-    def combined(self, parts: Sequence[Contribution], owed: dict[str, Tensor]) -> list[Item]:
-        """What a closer publishes. ``owed`` has its residuals, which are replaced."""
+    def combined(self, parts: Sequence[Contribution]) -> tuple[list[Item], ErrorFeedback | None]:
+        """Make the mean that a leader publishes, with its changes compressed again.
+
+        Also return the chain's ``mean_feedback`` as it will be if this leader's record wins. That
+        is a copy, since another site may close the round first.
+        """
         self._weigh(parts)
-        items, frozen = [], frozen_in(parts)
-        for place in (each for each in self._places.values() if each.size):
-            values = self.mean(place)
-            if self._role(place) == "change":
-                coding, size = self._codings.of(place.size, place.dtype)
-                residual = _padded(values, size)
-                if place.name in owed and place.name not in frozen:
-                    residual += owed[place.name]
-                values = torch.empty(1, coding.coders[0].bytes_for(size), dtype=torch.uint8)
-                coding.coders[0].encode(residual, values)
-                owed |= {place.name: residual} if self._codings.level.compress else {}
-            items.append(Item(self._role(place), place, values))
-        return items
+        items = {name: Item(self._role(b), b, self.mean(b)) for name, b in self._boxes.items()}
+        if (chain := self._chain) is None:
+            return [*items.values()], None
+        feedback, frozen = copy.deepcopy(chain.mean_feedback), frozen_in(parts)
+        if feedback.residual is None and chain.level.compress:
+            feedback.init(chain.anchor.shape[1], chain.span.dtype, _HOST)
+        # The parameters come first among the items, in the order in which the chain holds them.
+        for position, (role, box, mean) in zip(chain.held, [*items.values()], strict=False):
+            if box.size:
+                coding, start = chain.coding_for(box.size), chain.places[position].start
+                wire, _ = feedback.update(
+                    coding,
+                    padded(mean, coding.size),
+                    slice(start, start + coding.size),
+                    frozen=[slice(None)] * (box.name in frozen),
+                )
+                items[box.name] = Item(role, box, wire)
+        return [*items.values()], feedback
 
-    def take(self, record: Record) -> None:
+    def fetch(self, record: Record) -> None:
         """Fetch what ``mean`` needs for this round. Raises ``Damaged``."""
-        sources = {each.token: each.files for each in record.parts}
+        sources = {part.token: part.files for part in record.parts}
         self._weigh(record.parts)
         if record.mean is not None:
-            leader = f"mean of {record.leader}"
-            sources, self._shares = {leader: record.mean}, {leader: 1.0}
-        fetched = [each for each in sources if each not in self._held]
-        self._store.clock.together([functools.partial(self.fetch, e, sources[e]) for e in fetched])
-        self._held = {each: self._held[each] for each in sources}
-        for each in fetched:
-            self._verify(each)
+            sources = {mean_of(record.leader): record.mean}
+            self._shares, self._is_combined = dict.fromkeys(sources, 1.0), True
+        new = [source for source in sources if source not in self._sources]
+        self._store.clock.together([functools.partial(self._download, s, sources[s]) for s in new])
+        self._sources = {source: self._sources[source] for source in sources}
+        for source in new:
+            self._verify(source)
 
-    def mean(self, place: ShardBox) -> Tensor:
-        """The sites' pseudo-gradient, model or buffer."""
-        sources, shares = zip(*self._shares.items(), strict=True)
-        first = self.values(sources[0], place)
-        if len(sources) == 1 or not place.size or self._rules.get(place.name) in ("first", "one"):
-            return first
-        rest = (self.values(each, place) for each in sources[1:])
-        if self._role(place) == "change":
-            coding, _ = self._codings.of(place.size, place.dtype)
-            if coding.has_rule:
-                changes = torch.stack([first, *rest]).reshape(len(sources), -1)
-                return coding.by_rule(0, changes, shares).view(place.shape)
-        wide = first if first.itemsize >= 4 else first.float()
-        total = torch.zeros_like(wide)
-        for values, share in zip(rest, shares[1:], strict=True):
-            # Equal values stay as they are, also infinite ones in a mask.
-            total += torch.where(values == first, 0, values * share - wide * share)
-        return total.add_(wide).to(place.dtype)
+    def mean(self, box: ShardBox) -> Tensor:
+        """Combine the sources' changes, models or buffers in one box."""
+        values = (self.values(source, box) for source in self._shares)
+        shares, rule = [*self._shares.values()], self._rules.get(box.name)
+        if self._is_combined or not box.size or rule in ("first", "one"):
+            return next(values)
+        if self._chain is None or rule is not None:
+            mean = MEAN_WITH_INFINITIES if rule == "mean_with_infinities" else MEAN
+            return mean.of(values, shares).to(box.dtype)
+        rows = (change.reshape(1, -1) for change in values)
+        return self._chain.coding_for(box.size).combine_decoded(rows, shares).view(box.shape)
 
-    def values(self, source: str, place: ShardBox) -> Tensor:
-        pieces = self._held[source].get((self._role(place), place.name), []) if place.size else []
-        return place.assembled([(each[0], self._decoded(place, *each)) for each in pieces])
+    def values(self, source: str, box: ShardBox) -> Tensor:
+        """Decode what one source has for this box."""
+        boxes: Boxes = []
+        if box.size and box.name in self._sources[source]:
+            boxes = self._sources[source][box.name][self._role(box)]
+        return box.assembled([(entry, self._decoded(entry, data)) for entry, data in boxes])
 
-    def samples(self) -> Iterator[tuple[Entry, Tensor]]:
-        """The stretches of its anchor and outer state that the first source has sent along."""
-        for (role, _), pieces in self._held[next(iter(self._shares))].items():
-            if is_sample(role):
-                yield from ((entry, values.view(entry.shape)) for entry, values in pieces)
+    def samples(self, source: str | None = None) -> Iterator[tuple[Entry, Tensor]]:
+        """Yield the stretches of its anchor and outer state that a source, or the first, sent."""
+        for by_role in self._sources[source or next(iter(self._shares))].values():
+            for role in filter(_is_sample, by_role):
+                yield from ((entry, values.view(entry.shape)) for entry, values in by_role[role])
+
+    def _download(self, source: str, files: Sequence[File]) -> None:
+        if source not in self._sources:
+            most = tensor_io.most_bytes(self._boxes.values())
+            self._sources[source] = dict(tensor_io.download(self._store, files, self._bytes, most))
 
     def _weigh(self, parts: Sequence[Contribution]) -> None:
-        total = sum(each.weight for each in parts)
-        self._shares = {each.token: each.weight / total for each in parts}
+        total = sum(part.weight for part in parts)
+        self._shares = {part.token: part.weight / total for part in parts}
 
-    def _role(self, place: ShardBox) -> str:
-        return "buffer" if place.name in self._rules else self.kind
+    def _role(self, box: ShardBox) -> str:
+        return "buffer" if box.name in self._rules else self.kind
 
     def _bytes(self, entry: Entry) -> int | None:
-        place = self._places.get(entry.tensor)
-        if place is None or not (entry.role == self._role(place) or is_sample(entry.role)):
+        """Say how large an entry must be, or ``None`` if this rank has no use for it."""
+        box = self._boxes.get(entry.tensor)
+        if box is None or not (entry.role == self._role(box) or _is_sample(entry.role)):
             return None
-        if place.overlap(entry) is None:
+        if box.overlap(entry) is None:
             return None
-        if entry.role != "change":
-            return tensor_io.raw_bytes(entry, place.dtype)
+        if self._chain is None or entry.role != "change":
+            return tensor_io.raw_bytes(entry, box.dtype)
         tensor_io.raw_bytes(entry, torch.uint8)
-        coding, size = self._codings.of(math.prod(entry.shape), place.dtype)
-        return coding.coders[0].bytes_for(size)
+        return self._chain.coding_for(math.prod(entry.shape)).wire_bytes
 
-    def _decoded(self, place: ShardBox, entry: Entry, values: Tensor) -> Tensor:
-        if entry.role != "change":
-            return values.view(entry.shape)
-        coding, size = self._codings.of(count := math.prod(entry.shape), place.dtype)
-        room = torch.empty(1, size, dtype=place.dtype, device="cpu")
+    def _decoded(self, entry: Entry, data: Tensor) -> Tensor:
+        if self._chain is None or entry.role != "change":
+            return data
+        coding = self._chain.coding_for(count := math.prod(entry.shape))
+        room = torch.empty(1, coding.size, dtype=coding.dtype, device="cpu")
         try:
-            coding.coders[0].total([values.view(1, -1)], [1.0], room)
-        except (IndexError, RuntimeError) as error:  # such as a top value's place past the end
-            raise Damaged(f"{place.name} cannot be decoded: {error}") from None
-        return room[0, :count].view(entry.shape)
+            return coding.decode(data.view(1, -1), room)[0, :count]
+        except (IndexError, RuntimeError) as error:  # A top value's place may lie past the end.
+            raise Damaged(f"{entry.tensor} cannot be decoded: {error}") from None
 
     def _verify(self, source: str) -> None:
-        for place in self._places.values():
-            values = self.values(source, place)
-            if self._rules.get(place.name, "mean") == "mean" and not values.isfinite().all():
-                raise Damaged(f"{place.name} is not finite")
-        for (role, name), pieces in self._held[source].items():
-            if is_sample(role) and not all(values.isfinite().all() for _, values in pieces):
-                raise Damaged(f"its {role} of {name} is not finite")
+        for box in self._boxes.values():
+            values = self.values(source, box)
+            if self._rules.get(box.name, "mean") == "mean" and not values.isfinite().all():
+                raise Damaged(f"{box.name} is not finite")
+        for entry, values in self.samples(source):
+            if not values.isfinite().all():
+                raise Damaged(f"its {entry.role} of {entry.tensor} is not finite")
+
+
+def mean_of(leader: str) -> str:
+    """Name the source that is this leader's published mean."""
+    return f"mean of {leader}"
 
 
 def frozen_in(parts: Sequence[Contribution]) -> set[str]:
-    return set.intersection(*(set(each.frozen) for each in parts))
+    """Name the parameters that all of these sites have frozen."""
+    return set.intersection(*(set(part.frozen) for part in parts))
 
 
-def is_sample(role: str) -> bool:
-    return role == "anchor" or role.startswith("outer/")
-
-
-def _padded(values: Tensor, size: int) -> Tensor:
+def padded(values: Tensor, size: int) -> Tensor:
+    """Flatten values into a new row of this size, with zeros after them."""
     return torch.nn.functional.pad(values.reshape(1, -1), (0, size - values.numel()))
+
+
+def _is_sample(role: str) -> bool:
+    return role == "anchor" or role.startswith("outer/")

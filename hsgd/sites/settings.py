@@ -66,12 +66,14 @@ class Sites:
 
 
 def is_store(place: str | os.PathLike[str]) -> bool:
+    """Tell a run's store from a folder of checkpoints."""
     return "://" in str(place) or os.path.isfile(
         os.path.expanduser(os.path.join(place, "run.json"))
     )
 
 
 def checked_address(store: Any) -> Any:
+    """Return a store's address, unless it is of no kind that we know or holds a secret."""
     if isinstance(store, os.PathLike):
         return os.path.abspath(os.path.expanduser(store))
     if not isinstance(store, str):
@@ -88,6 +90,7 @@ def checked_address(store: Any) -> Any:
 def open_store(
     store: Any, options: Mapping[str, Any], timeout: float, create: bool = True
 ) -> Store:
+    """Connect to a store. A folder that is missing is made, if it may ``create`` one."""
     require_extra()
     from hsgd.comm.store.bucket import ObjectBucket
     from hsgd.comm.store.store import Store
@@ -99,5 +102,6 @@ def open_store(
 
 
 def require_extra() -> None:
+    """Say how to install the packages that sites need, if they are missing."""
     if not all(map(importlib.util.find_spec, ("obstore", "msgspec"))):
         raise ImportError('training across sites needs the sites extra: pip install "hsgd[sites]"')

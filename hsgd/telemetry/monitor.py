@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from hsgd.comm.exchange import Report
 from hsgd.divergence.sampler import DivergenceSampler, Sample
 from hsgd.engine.front import front_end_of
 from hsgd.engine.observers import Observer
@@ -179,11 +180,9 @@ class Monitor(Observer):
         if self._run.local_workers[0] == 0:
             self.journal.write("pause", step=self._run.steps, reason=reason)
 
-    def on_sites(self, round_: int, lateness: dict[str, float], refused: dict[str, str]) -> None:
+    def on_contributors(self, report: Report) -> None:
         if self._run.local_workers[0] == 0:
-            self.journal.write(
-                "sites", step=self._run.steps, round=round_, lateness=lateness, refused=refused
-            )
+            self.journal.write("sites", step=self._run.steps, **report._asdict())
 
     def on_new_levels(self) -> None:
         self._round_times.clear()

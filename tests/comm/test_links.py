@@ -15,10 +15,10 @@ import torch.distributed as dist
 import hsgd
 from hsgd import Level, SyncError, TransportOptions
 from hsgd.comm import keepalive
-from hsgd.comm.base import Form
 from hsgd.comm.connection import Connection
 from hsgd.comm.pacing import Pacing, lag_for
 from hsgd.launch import LocalWorkers
+from hsgd.schedule.numbers import Form
 from tests.helpers import outcome, parameter, push, wrap
 from tests.testbed import sites_or_skip
 
@@ -77,7 +77,7 @@ def short_into_stock(group):
     for size in (100, 70, 128):  # all share one room, which is asked for a message ahead
         form = Form(size, torch.uint8, torch.device("cpu"))
         heard += link.wait(link.post(torch.full((size,), size).byte(), [peer], [(peer, form)]))
-        link.settle()
+        link.end_operation()
     return [each.flatten().tolist() for each in heard]
 
 

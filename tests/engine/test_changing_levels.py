@@ -256,3 +256,19 @@ def test_the_simulators_automatic_mode_refuses_levels_by_hand():
     sim = Simulator(torch.nn.Linear(1, 1), torch.nn.MSELoss(), torch.optim.SGD, auto, 2)
     with pytest.raises(ValueError, match="sets the levels itself"):
         sim.set_levels([Level(3)])
+
+
+def added_after_a_new_codec(group):
+    """Signs would send both values of the late parameter with one size, where bf16 is exact."""
+    first, late = parameter(0.0), parameter(0.0, 0.0)
+    optimizer = wrap(group, [first], [Level(1, compress="sign")])
+    push(optimizer, first, 1.0)
+    optimizer.set_levels([Level(1, compress="bf16")])
+    optimizer.add_param_group({"params": [late]})
+    late.grad = -torch.tensor([1.0, 3.0], dtype=torch.float64)
+    optimizer.step()
+    return late.tolist()
+
+
+def test_a_parameter_that_is_added_later_gets_the_present_codec(ranks):
+    assert ranks(2, added_after_a_new_codec) == [[1.0, 3.0]] * 2

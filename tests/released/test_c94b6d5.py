@@ -1,6 +1,5 @@
 """What release c94b6d5 stored opens and carries on, and its runs give what they gave."""
 
-import importlib
 import json
 import pickle
 
@@ -104,15 +103,8 @@ def test_a_run_log_is_read_and_reported(tmp_path):
 
 @pytest.mark.parametrize(
     "path",
-    [
-        *("level.Level", "hierarchy.Hierarchy", "optimizer.HSGD", "stopping.StopSignal"),
-        *(
-            "elastic.init_process_group",
-            "traffic.LevelTraffic",
-            "transport.options.TransportOptions",
-        ),
-    ],
+    ["hierarchy.Hierarchy", "traffic.LevelTraffic", "transport.options.TransportOptions"],
 )
-def test_public_names_are_still_found_in_their_old_modules(path):
+def test_a_pickle_finds_a_plain_value_in_its_old_module(path):
     module, _, name = path.rpartition(".")
-    assert getattr(importlib.import_module(f"hsgd.{module}"), name) is getattr(hsgd, name)
+    assert pickle.loads(f"chsgd.{module}\n{name}\n.".encode()) is getattr(hsgd, name)

@@ -110,7 +110,7 @@ def test_a_frozen_base_is_stored_once_and_fetched_only_by_who_lacks_it(tmp_path)
 
     models, base = [adapted(0), adapted(0), adapted(1)], 8 * 2000 * 17
     optimizers = [join(tmp_path, f"s{at}", [Level(1)], e, 3) for at, e in enumerate(models)]
-    received = [each.run.site.store.tally["received"] for each in optimizers]
+    received = [each.run.context.elastic.site.store.tally["received"] for each in optimizers]
     assert received[1] < base / 10 < base <= received[2]
     at_once(*(lambda at=at: train(models[at], optimizers[at], at, 8) for at in range(3)))
     assert torch.equal(values(models[0]), values(models[2]))

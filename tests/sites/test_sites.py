@@ -15,8 +15,8 @@ from torch.testing import assert_close
 import hsgd
 from hsgd import Level, MismatchError, SyncError, TopK
 from hsgd.cli.main import main
-from hsgd.planning import across
 from hsgd.rules.outer import OuterStep
+from hsgd.sites import joining
 from tests.helpers import flat, nesterov, subgroup
 from tests.sites.site_jobs import (
     Job,
@@ -75,7 +75,7 @@ def test_sites_equal_one_job_and_a_late_one_takes_their_state(tmp_path, rule, co
 
 
 def shared_state(job):
-    return flat(each.values.double() for each in job.optimizer.run.site.shared.items())
+    return flat(each.values.double() for each in job.optimizer.run.context.elastic.shared.items())
 
 
 def as_sites(group, store, sizes, levels, sharded):
@@ -269,14 +269,14 @@ def test_a_weight_frozen_in_mid_run_stays(tmp_path):
 
 
 def test_anchors_do_not_drift_apart_on_machines_that_round_differently(tmp_path, monkeypatch):
-    step = OuterStep.step
+    step = OuterStep.update
 
     def biased(self, start, gradient):
         step(self, start, gradient + 1e-9 * (self is odd))
 
     with jobs(tmp_path, 2, [Level(1, outer_optimizer=nesterov(0.5, 0.5))]) as running:
-        odd = running[1].optimizer.run.across.fragments[0].outer
-        monkeypatch.setattr(OuterStep, "step", biased)
+        odd = running[1].optimizer.run.state.chains()[0].outer
+        monkeypatch.setattr(OuterStep, "update", biased)
         gaps = [torch.sub(*all_train(running, 8)).abs().max() for _ in range(3)]
         assert 0 < max(gaps) < 3e-9  # left alone, the bias would add up to 2e-8
         assert torch.equal(*all_finish(running))
@@ -292,8 +292,8 @@ def test_a_site_that_missed_the_end_takes_the_final_model(tmp_path, steps):
 def test_the_automatic_mode_follows_the_founders_rule(tmp_path, monkeypatch):
     links = iter([(300.0, 0.01), (1e9, 0.01)])
 
-    survey = across._survey
-    monkeypatch.setattr(across, "_survey", lambda site: (next(links), survey(site)[1]))
+    survey = joining.survey
+    monkeypatch.setattr(joining, "survey", lambda site: (*next(links), survey(site)[2]))
     models, auto = [network(0), network(1)], hsgd.Auto(longest=32)
 
     def run(at, optimizer):

@@ -129,12 +129,12 @@ def traffic(count: int, rounds: int) -> list[Any]:
         ]
 
         def train(site: Any) -> Counter[str]:
-            before = site.run.site.store.tally.copy()
+            before = site.run.context.elastic.site.store.tally.copy()
             for _ in range(rounds):
                 time.sleep(5)
                 site.step()
             site.close()
-            return site.run.site.store.tally - before
+            return site.run.context.elastic.site.store.tally - before
 
         total = sum(threads.map(train, sites), Counter[str]())
     part = _SIDE**2 * 4.25 / 8

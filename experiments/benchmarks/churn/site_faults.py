@@ -121,7 +121,7 @@ def _site(
     )
     log("joined", rounds=optimizer.steps, began=began)
     torch.manual_seed(zlib.crc32(f"{name}{began}".encode()))
-    site = optimizer.run.site  # type: ignore[attr-defined]
+    site = optimizer.run.context.elastic  # type: ignore[attr-defined]
     while True:
         time.sleep(0.1)
         optimizer.zero_grad()

@@ -21,37 +21,46 @@ from hsgd.errors import SyncError
 _log = logging.getLogger("hsgd")
 #: However small they are, a snapshot follows so many rounds.
 _MOST_REPLAYED = 256
-#: Of a grace. The rest is for noticing the silence, and for doing the closer's work.
+#: A silent leader is passed over after this share of a grace. The rest is for doing its work.
 _TAKE_OVER = 0.6
 
 
 class RoundPayload(Protocol):
-    """A round's tensors, on all of a site's ranks."""
+    """What the protocol asks of a round's tensors, which lie on all of a site's ranks."""
 
-    def pack(self) -> list[File]:
+    def upload(self) -> list[File]:
         """Upload this site's part."""
 
     def check(self, contributions: Sequence[Contribution]) -> list[str | None]:
         """Fetch these parts, and say what is wrong with each."""
 
-    def take(self, record: Record) -> None:
-        """Fetch what is still needed to apply it. Raises ``Damaged``."""
-
     def combine(self, parts: Sequence[Contribution]) -> list[File] | None:
         """Upload their mean, unless every site is to work it out itself."""
+
+    def fetch(self, record: Record) -> None:
+        """Fetch what is still needed to apply a record. Raises ``Damaged``."""
 
 
 @dataclass(frozen=True)
 class Terms:
+    """When a site closes a round: see ``Sites`` for the quorum and the grace, in seconds.
+
+    A snapshot is due when a new site would have to replay ``snapshot_bytes``.
+    """
+
     quorum: int
     grace: float
-    #: A snapshot is due when a new site would replay this much.
     snapshot_bytes: float
 
 
 class Closing:
-    """The first by name of those that have come is the closer. The others wait for its record, and
+    """Follows one round in the store until it has a record, and writes that if this site leads.
+
+    The *leader* is the first by name of those that have come. The others wait for its record, and
     take over if it falls silent. Two that both try are told apart by the conditional put.
+
+    Attributes:
+        record: the round's, once it has been seen.
     """
 
     def __init__(
@@ -59,17 +68,16 @@ class Closing:
     ) -> None:
         self._store, self._peers, self._terms, self._me, self._last = store, peers, terms, me, last
         self.round, self._clock = next_round(last), store.clock
-        #: By kind and site: its key's author, and when it was first seen.
+        # By kind and site: its contribution's author, and when that was first seen.
         self._come: dict[str, dict[str, tuple[Author, float]]] = {}
         self._checked: dict[tuple[str, Author], Contribution | str] = {}
         self._absent = dict(last.absent) if last else {}
         self._quorate_since: dict[str, float] = {}
         self._leads = True
-        #: The round's record, once it has been seen.
         self.record: Record | None = None
 
     def looks(self, kind: str, keep_awake: Callable[[], object]) -> Iterator[None]:
-        """Yields after each fresh look at the store, until the time is up."""
+        """Yield after each fresh look at the store. Raises ``SyncError`` once the time is up."""
         store, terms, began = self._store, self._terms, self._clock.now()
         warn_after, excused = min(terms.grace, store.timeout / 4), 0.0
         while True:
@@ -92,37 +100,42 @@ class Closing:
             store.pause(waited, min(terms.grace / 10, 1.0))
 
     def has_come(self, kind: str) -> list[str]:
-        """But for the offers of jobs whose names others have taken since."""
-        newest = self._peers.authors
-        come = self._come.get(kind, {}).items()
-        return sorted(site for site, (each, _) in come if newest.get(site, each).job <= each.job)
+        """List the sites that have made a contribution of this kind to the round.
+
+        A job whose name a newer job has taken does not count.
+        """
+        newest, come = self._peers.authors, self._come.get(kind, {}).items()
+        return sorted(site for site, (by, _) in come if newest.get(site, by).job <= by.job)
 
     def progress(self) -> float | None:
-        """Once all who are waited for are out of data: the furthest's."""
+        """Once all that are waited for are out of data, return how far the furthest has got."""
         if not self._is_ready("done"):
             return None
-        contributions = self._contributions("done", None).values()
-        return max(
-            (each.progress for each in contributions if isinstance(each, Contribution)), default=0.0
-        )
+        found = self._contributions("done", None).values()
+        return max((each.progress for each in found if isinstance(each, Contribution)), default=0.0)
 
     def try_to_close(self, kind: str, payload: RoundPayload) -> Record | None:
-        """If it is this site's turn, and the round is ready: the record that was written."""
+        """If this site leads and the round is ready, write its record. Return the one that won."""
         me, come, peers = self._me.site, self.has_come(kind), self._peers
         ahead, patience = [site for site in come if site < me], _TAKE_OVER * self._terms.grace
-        led, self._leads = self._leads, all(peers.is_gone(e, patience) for e in ahead)
-        before = [each.site for each in self._last.parts] if self._last else come
+        led, self._leads = self._leads, all(peers.is_gone(site, patience) for site in ahead)
+        before = [part.site for part in self._last.parts] if self._last else come
         # Parts are fetched as they come, by whoever is likely to need them.
         if len({*come, *before}) <= 2 or (self._leads and min(before, default=me) >= me):
             self._contributions(kind, payload)
         if not (led and self._leads and self._is_ready(kind)):
             return None
-        contributions = self._contributions(kind, payload)
-        parts = [each for each in contributions.values() if isinstance(each, Contribution)]
-        if not self._is_ready(kind):  # some were refused
+        found = self._contributions(kind, payload)
+        if not self._is_ready(kind):  # Some were refused.
+            return None
+        refused = {site: fault for site, fault in found.items() if isinstance(fault, str)}
+        parts = [e for e in found.values() if isinstance(e, Contribution) and not e.abstains]
+        if not parts:  # A site that is merely slow may yet bring a sound model.
+            others = (site for site in peers.authors if site not in come)
+            if all(peers.is_gone(site, self._terms.grace) for site in others):
+                raise SyncError(f"in round {self.round}, no site has a finite model to heal from")
             return None
         self._give_up_on(ahead)
-        refused = {site: each for site, each in contributions.items() if isinstance(each, str)}
         record = self._record(kind, parts, payload.combine(parts), refused, ahead)
         return self._store.write_once(documents.record_key(self.round), record)
 
@@ -144,88 +157,74 @@ class Closing:
     def _contributions(
         self, kind: str, payload: RoundPayload | None
     ) -> dict[str, Contribution | str]:
-        """Of all that have come, or what is wrong with each."""
+        """Read and check those that have come. Return each, or what is wrong with it, by site."""
         keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
         new = [key for key in keys.values() if key not in self._checked]
         read = self._clock.together([functools.partial(self._read, *key) for key in new])
-        self._checked |= zip(new, read, strict=True)
-        if payload is not None and (
-            sound := [key for key in new if isinstance(self._checked[key], Contribution)]
-        ):
-            faults = payload.check([each for each in read if isinstance(each, Contribution)])
-            self._checked |= {
-                k: fault[:300] for k, fault in zip(sound, faults, strict=True) if fault
-            }
+        self._checked |= (fresh := dict(zip(new, read, strict=True)))
+        parts = {k: v for k, v in fresh.items() if isinstance(v, Contribution) and not v.abstains}
+        if payload is not None and parts:
+            faults = zip(parts, payload.check([*parts.values()]), strict=True)
+            self._checked |= {key: fault[:300] for key, fault in faults if fault}
         return {site: self._checked[key] for site, key in keys.items()}
 
     def _read(self, kind: str, author: Author) -> Contribution | str:
+        key = documents.contribution_key(self.round, author, kind)
         try:
-            contribution = self._store.read(
-                documents.contribution_key(self.round, author, kind), Contribution
-            )
+            found = self._store.read(key, Contribution)
         except Damaged as error:
             return str(error)[:300]
-        is_own = contribution is not None and (contribution.site, contribution.kind) == (
-            author.site,
-            kind,
-        )
-        return (
-            contribution
-            if contribution is not None and is_own
-            else "its offer is missing, or is not its own"
-        )
+        if found is None or (found.site, found.kind) != (author.site, kind):
+            return "its contribution is missing, or is not its own"
+        return found
 
     def _faults(self, kind: str) -> dict[str, str]:
-        found = {e: self._checked.get((kind, self._come[kind][e][0])) for e in self.has_come(kind)}
-        return {site: each for site, each in found.items() if isinstance(each, str)}
+        keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
+        found = {site: self._checked.get(key) for site, key in keys.items()}
+        return {site: fault for site, fault in found.items() if isinstance(fault, str)}
 
     def _sound(self, kind: str) -> set[str]:
         return set(self.has_come(kind)) - set(self._faults(kind))
 
     def _awaits_the_paused(self, kind: str) -> bool:
         """A quorum that only paused sites are missing from is waited for while they live."""
-        sound, peers = self._sound(kind), self._peers
-        if len(sound) >= self._terms.quorum:
+        sound, peers, terms = self._sound(kind), self._peers, self._terms
+        if len(sound) >= terms.quorum:
             return False
         others = peers.heartbeats(site for site in peers.authors if site not in sound)
         alive = [
-            e.state for site, e in others.items() if not peers.is_gone(site, self._terms.grace)
+            beat.state for site, beat in others.items() if not peers.is_gone(site, terms.grace)
         ]
-        return "paused" in alive and len(sound) + len(alive) >= self._terms.quorum
+        return "paused" in alive and len(sound) + len(alive) >= terms.quorum
 
     def _is_ready(self, kind: str) -> bool:
+        """Say whether the round has its quorum, and has waited long enough for the other sites."""
         peers, grace = self._peers, self._terms.grace
         if len(self._sound(kind)) < self._terms.quorum:
             self._quorate_since.pop(kind, None)
             return False
         since = max(self._quorate_since.setdefault(kind, self._clock.now()), self._store.failed_at)
         awaited = {
-            site: heartbeat
-            for site, heartbeat in peers.heartbeats(
-                set(peers.authors) - set(self.has_come(kind))
-            ).items()
-            if heartbeat.state not in ("joining", "paused", "left")
-            and self._absent.get(site) != heartbeat.mark
+            site: beat
+            for site, beat in peers.heartbeats(set(peers.authors) - {*self.has_come(kind)}).items()
+            if beat.state not in ("joining", "paused", "left")
+            and self._absent.get(site) != beat.mark
         }
         # An upload takes as long as it takes; and a site that has finished waits for the rest.
         busy = (
             site
-            for site, heartbeat in awaited.items()
-            if kind != "change" or (heartbeat.state, heartbeat.round) == ("uploading", self.round)
+            for site, beat in awaited.items()
+            if kind != "change" or (beat.state, beat.round) == ("uploading", self.round)
         )
         waited = peers.looked_at - since
-        patient = waited < self._store.timeout / 2 and any(
-            not peers.is_gone(e, grace) for e in busy
-        )
-        if awaited and (waited < grace or patient):
+        living = (site for site in busy if not peers.is_gone(site, grace))
+        if awaited and (waited < grace or (waited < self._store.timeout / 2 and any(living))):
             return False
         self._give_up_on(list(awaited))
         return True
 
     def _give_up_on(self, sites: Sequence[str]) -> None:
-        self._absent |= {
-            site: heartbeat.mark for site, heartbeat in self._peers.heartbeats(sites).items()
-        }
+        self._absent |= {site: beat.mark for site, beat in self._peers.heartbeats(sites).items()}
 
     def _record(
         self,
@@ -235,14 +234,14 @@ class Closing:
         refused: dict[str, str],
         passed_over: Sequence[str],
     ) -> Record:
-        seen = {each.site: self._come[kind][each.site][1] for each in parts}
+        seen = {part.site: self._come[kind][part.site][1] for part in parts}
         size, count = self._last.unsaved if self._last else (0, 0)
-        size += sum(each.size for each in mean or (f for part in parts for f in part.files))
+        size += sum(file.size for file in mean or (f for part in parts for f in part.files))
         due = size >= self._terms.snapshot_bytes or count + 1 >= _MOST_REPLAYED
         able = [site for site in seen if site not in passed_over] or [self._me.site]
         # By the round's hash, since its number alone could fall to the same site each time.
         writer = able[(self.round * 2654435761 >> 16) % len(able)]
-        due = due and not any(each.saving for each in parts)
+        due = due and not any(part.saving for part in parts)
         return Record(
             round=self.round,
             turns=turns_after(self._last) + (kind == "change"),

@@ -34,51 +34,72 @@ class Entry(Struct, frozen=True, array_like=True):
 
 
 class File(Struct, frozen=True):
+    """A safetensors file in the store, and what it holds."""
+
     key: Annotated[str, Meta(pattern=r"\A(data|start)/\w+/\w[\w.-]*\Z")]
     size: Count
     entries: list[Entry]
 
 
 class Contribution(Struct, frozen=True, kw_only=True):
-    """What one site brings to a round."""
+    """What one site brings to a round. Its files are its *part*.
+
+    Attributes:
+        token: drawn by each job, so that it can tell its own from that of the job before it.
+        layout: a checksum of how the site shards its tensors.
+        frozen: the parameters that it has frozen.
+        progress: if it is done, the steps that it has taken, in turns.
+        saving: whether it is still writing a snapshot.
+        abstains: its model is not finite. It counts for the quorum and takes the result, but has no
+            part.
+    """
 
     site: Name
-    #: Drawn by each job, so that it knows its own offer from that of the job before it.
     token: str
     kind: Kind
     weight: Annotated[float, Meta(gt=0, le=1e300)]
     files: list[File] = []
-    #: A checksum of how it shards its tensors.
     layout: Count = 0
     frozen: list[str] = []
-    #: Of one that is done: its steps, in turns.
     progress: Figure = 0.0
-    #: Whether it is still writing a snapshot.
     saving: bool = False
+    abstains: bool = False
 
 
 class Record(Struct, frozen=True, kw_only=True):
-    """A round's one outcome."""
+    """A round's one outcome.
+
+    Attributes:
+        turns: the rounds of kind "change" so far, this one included. Fragments take turns by it.
+        leader: the site that wrote it.
+        mean: if given, the parts were combined into these files, and nobody else needs them.
+        lateness: by site, the seconds after the first part at which the leader saw its own.
+        refused: by site, what was wrong with its part.
+        absent: the sites that are not waited for, for as long as their heartbeats show this mark.
+        unsaved: the bytes and rounds that a new site would replay.
+        snapshot_by: the site that is to write a snapshot after this round.
+    """
 
     round: Count
-    #: The rounds of kind "change" so far, this one included. Fragments take turns by it.
     turns: Count
     kind: Literal["change", "model"]
     leader: Name = field(name="closer")
     parts: Annotated[list[Contribution], Meta(min_length=1)]
-    #: If given, the parts were combined into these files, and nobody else needs them.
     mean: list[File] | None = None
-    #: By site, the seconds after the first part at which the closer saw its own.
     lateness: dict[str, Figure] = {}
     refused: dict[str, str] = {}
-    #: Who is not waited for, for as long as its sign shows this mark.
     absent: dict[str, str] = {}
-    #: The bytes and rounds that a new site would replay.
     unsaved: tuple[Count, Count] = (0, 0)
     snapshot_by: Name | None = None
 
     def part_of(self, site: str) -> Contribution | None:
-        return next((each for each in self.parts if each.site == site), None)
+        """Find the part under this name, whichever job has made it."""
+        return next((part for part in self.parts if part.site == site), None)
+
+    def applies_to(self, own: Contribution) -> bool:
+        """Whether the job that brought this can take the round as its own: it lost nothing."""
+        is_in = any(part.token == own.token for part in self.parts)
+        return self.kind == own.kind and (is_in or own.abstains)
 
 
 class Snapshot(Struct, frozen=True):
@@ -89,23 +110,37 @@ class Snapshot(Struct, frozen=True):
 
 
 class TensorFacts(Struct, frozen=True):
+    """What all sites must agree on about one tensor.
+
+    Attributes:
+        role: "parameter", "base" for one that never travels, or a buffer's rule.
+        place: of a parameter, its fragment, the outer optimizer's group, and whether it is a hidden
+            matrix that is flattened.
+        keys: its keys in the model's state dict.
+        crc: of the base, a checksum of its values.
+    """
+
     name: str
-    #: "parameter", "base" for one that never travels, or a buffer's rule.
     role: str
     shape: tuple[Count, ...]
     dtype: str
-    #: Of a parameter: its fragment, the outer optimizer's group, and whether it is flattened.
     place: tuple[Count, Count, bool] | None = None
-    #: Its keys in the model's state dict.
     keys: list[str] = []
     crc: Count = 0
 
 
 class RunSpec(Struct, frozen=True, kw_only=True):
+    """What the founder has fixed for the whole run.
+
+    Attributes:
+        id: the founder's token.
+        rule: what of the last level must be the same on all sites.
+        base: the files of the tensors that never travel.
+        start: the state before the first round.
+    """
+
     version: int = VERSION
-    #: The founder's token.
     id: str
-    #: What of the last level must be the same on all sites.
     rule: dict[str, Any]
     tensors: list[TensorFacts]
     base: list[File]
@@ -113,11 +148,16 @@ class RunSpec(Struct, frozen=True, kw_only=True):
 
 
 class Heartbeat(Struct, kw_only=True):
-    """A site's own word on itself, which it rewrites as a heartbeat."""
+    """What a site says of itself, which it rewrites every ``beat_seconds``.
+
+    Attributes:
+        round: the one that it works towards.
+        returns: how often it has caught up.
+        contributed: the last round that it had a part in.
+    """
 
     token: str
     state: Literal["joining", "training", "uploading", "paused", "left"] = "joining"
-    #: The round that it works towards, and how often it has caught up.
     round: Count = 0
     returns: Count = 0
     beats: Count = 0
@@ -131,12 +171,14 @@ class Heartbeat(Struct, kw_only=True):
 
     @property
     def mark(self) -> str:
+        """Changes when the site restarts or catches up, and so should be waited for again."""
         return f"{self.token}/{self.returns}"
 
 
 class Author(NamedTuple):
+    """One job under a site's name. ``job`` rises each time that another takes the name."""
+
     site: str
-    #: Rises each time that a job takes the name.
     job: int
 
     def __str__(self) -> str:
@@ -144,39 +186,47 @@ class Author(NamedTuple):
 
 
 def next_round(last: Record | None) -> int:
+    """Number the round that follows this record, or the first."""
     return 0 if last is None else last.round + 1
 
 
 def turns_after(last: Record | None) -> int:
+    """Count the turns that have been held up to this record."""
     return 0 if last is None else last.turns
 
 
 def folder(kind: Literal["rounds", "data"], round_: int) -> str:
+    """Name the folder of a round's documents, or of its tensors."""
     return f"{kind}/{round_:09d}"
 
 
 def record_key(round_: int) -> str:
+    """Name a round's record."""
     return f"{folder('rounds', round_)}/{RECORD}"
 
 
 def contribution_key(round_: int, author: Author, kind: str) -> str:
+    """Name a job's contribution to a round."""
     return f"{folder('rounds', round_)}/{author}.{kind}.json"
 
 
 def heartbeat_key(author: Author) -> str:
+    """Name a job's heartbeat."""
     return f"{HEARTBEATS}/{author}.sign.json"
 
 
 def snapshot_key(round_: int, kind: Literal["json", "floor"] = "json") -> str:
+    """Name the snapshot before a round, or the watermark that voids all before it."""
     return f"{SNAPSHOTS}/{round_:09d}.{kind}"
 
 
 def author_of(key: str) -> tuple[Author, str] | None:
-    """Of an offer or a sign, with its kind."""
+    """Read the author and the kind from the key of a contribution or a heartbeat."""
     found = re.fullmatch(rf".*/({SITE_NAME})\.([0-9]{{1,9}})\.(change|model|done|sign)\.json", key)
     return (Author(found[1], int(found[2])), found[3]) if found else None
 
 
 def round_of(key: str) -> int | None:
+    """Find the round that a key belongs to, if any."""
     found = re.match(r"(?:rounds|data|snapshots)/([0-9]{9,15})\b", key)
     return int(found[1]) if found else None

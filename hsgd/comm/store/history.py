@@ -82,11 +82,7 @@ def found(store: Store, own: RunSpec) -> RunSpec:
     If another site was quicker, that is the other's, and the files uploaded for ``own`` are
     removed.
     """
-    began = store.clock.now()
-    while (run := store.write_once(documents.RUN, own)) is None:
-        if store.clock.now() - began > store.timeout:
-            raise SyncError(f"the store neither takes {documents.RUN} nor shows one")
-        store.pause(store.clock.now() - began, 1.0)
+    run = store.claim(documents.RUN, own)
     if run.id != own.id:
         store.delete(list(store.keys(f"start/{own.id}")))
     return run

@@ -28,7 +28,13 @@ _log = logging.getLogger("hsgd")
 
 
 class Member:
-    """Constructing it takes the name. Nobody waits for it until it has caught up."""
+    """A site's side of the protocol: it contributes to rounds, catches up and publishes snapshots.
+
+    Constructing it takes the site's name. Nobody waits for it until it has caught up.
+
+    Attributes:
+        keep_awake: called during a long wait, to tell the site's other ranks that it is no fault.
+    """
 
     def __init__(
         self, store: Store, run: RunSpec, site: str, heartbeat: Heartbeat, terms: Terms
@@ -36,7 +42,6 @@ class Member:
         self._store, self._terms, self._peers = store, terms, PeerTable(store)
         self.history, self.presence = History(store, run), Presence(store, site, heartbeat)
         self._closing: Closing | None = None
-        #: Tells the site's other ranks that a long wait is no fault.
         self.keep_awake: Callable[[], object] = lambda: None
         self._saving, self._watermark_seen_at = False, 0.0
 
@@ -47,7 +52,7 @@ class Member:
         load: Callable[[Snapshot], object],
         replay: Callable[[list[Record]], object],
     ) -> Record | None:
-        """Returns the newest record, after which this site is waited for again."""
+        """Follow the history to its newest record, and return that. The others then wait for us."""
         if self.presence.heartbeat.state != "joining":
             self.presence.announce(state="joining")
         last = self.history.follow(last, has_state, load, replay)
@@ -56,7 +61,10 @@ class Member:
         return last
 
     def await_the_rest(self, last: Record | None, contribution: Contribution) -> float | None:
-        """For a site that is out of data: the furthest's progress if all are, and else ``None``."""
+        """Say that this site is out of data, and wait to learn whether the others are.
+
+        Return the furthest one's progress if so, and ``None`` if any trains on.
+        """
         closing = self._contribute(last, contribution)
         for _ in closing.looks("done", self.keep_awake):
             if closing.record or closing.has_come("change") or self._is_removed(closing):
@@ -68,13 +76,14 @@ class Member:
     def exchange(
         self, last: Record | None, contribution: Contribution, payload: RoundPayload
     ) -> Record | None:
-        """The next round's record, which may lack this site. ``None`` if that is out of reach, or
-        if the offer was of whole models and another site turns out to be training still.
+        """Contribute to the round after ``last``, and return its record, which may lack this site.
+
+        Return ``None`` if that record is out of reach, or if the contribution was of whole models
+        and another site turns out to be training still.
         """
         self.presence.note(state="uploading", round=next_round(last))
-        contribution = msgspec.structs.replace(
-            contribution, files=payload.pack(), saving=self._saving
-        )
+        files = payload.upload()
+        contribution = msgspec.structs.replace(contribution, files=files, saving=self._saving)
         closing = self._contribute(last, contribution)
         self.presence.note(state="training")
         for _ in closing.looks(contribution.kind, self.keep_awake):
@@ -87,7 +96,7 @@ class Member:
         raise AssertionError
 
     def publish(self, last: Record, files: Callable[[], list[File]], kept_rounds: int) -> None:
-        """In the background: a snapshot, once its ``files`` are there; and then the tidying."""
+        """In the background, publish a snapshot once its ``files`` are there, and then tidy up."""
 
         def job() -> None:
             try:
@@ -104,9 +113,8 @@ class Member:
 
     def _contribute(self, last: Record | None, contribution: Contribution) -> Closing:
         author, round_ = self.presence.author, next_round(last)
-        self._store.write(
-            documents.contribution_key(round_, author, contribution.kind), contribution
-        )
+        key = documents.contribution_key(round_, author, contribution.kind)
+        self._store.write(key, contribution)
         if self._closing is None or self._closing.round != round_:
             self._closing = Closing(self._store, self._peers, self._terms, author, last)
             self._watermark_seen_at = self._store.clock.now()
@@ -115,38 +123,36 @@ class Member:
     def _taken(
         self, record: Record, contribution: Contribution, payload: RoundPayload
     ) -> Record | None:
-        """The floor is raised before anything is removed, so it is asked for after the record."""
-        is_in = record.kind == contribution.kind and any(
-            e.token == contribution.token for e in record.parts
-        )
+        """Fetch what the record names, and make sure that it is not one of a removed round."""
+        applies = record.applies_to(contribution)
 
         def fault() -> str | None:
             try:
-                if is_in:
-                    payload.take(record)
+                if applies:
+                    payload.fetch(record)
             except Damaged as error:
                 return str(error)
             return None
 
-        unreadable, snapshot_index = self._store.clock.together(
-            [fault, self.history.snapshot_index]
-        )
-        if snapshot_index.watermark > record.round:
+        # The watermark is raised before anything is removed, so it is asked for after the record.
+        unreadable, index = self._store.clock.together([fault, self.history.snapshot_index])
+        if index.watermark > record.round:
             return None
-        if unreadable:  # catching up will find a way round it, or say why not
+        if unreadable:  # Catching up will find a way round it, or say why not.
             _log.warning("round %d cannot be read: %s", record.round, unreadable)
             return None
-        if is_in:
+        if contribution.abstains and applies:
+            self.presence.note(round=record.round + 1)
+        elif applies:
             self.presence.note(round=record.round + 1, contributed=record.round)
-        else:  # with overlap it catches up only later, and is not to be waited for meanwhile
+        else:  # With overlap it catches up only later, and is not to be waited for meanwhile.
             self.presence.announce(state="joining", missed=self.presence.heartbeat.missed + 1)
         return record
 
     def _is_removed(self, closing: Closing) -> bool:
-        """Or a site that has slept would wait for a round that is long over."""
-        if (now := self._store.clock.now()) - self._watermark_seen_at < min(
-            self._terms.grace / 2, 5.0
-        ):
+        """Look now and then, or a site that has slept would wait for a round that is long over."""
+        now = self._store.clock.now()
+        if now - self._watermark_seen_at < min(self._terms.grace / 2, 5.0):
             return False
         self._watermark_seen_at = now
         return self.history.snapshot_index().watermark > closing.round

@@ -22,11 +22,15 @@ _POSTHUMOUS_WRITES = 2
 
 
 def beat_for(grace: float) -> float:
+    """Choose the seconds between a site's heartbeats, so that a grace spans several."""
     return min(max(grace / 4, 0.02), 5.0)
 
 
 class PeerTable:
-    """The newest job of each name. A listing shows who has beaten; signs are read on demand."""
+    """What one site knows of the others: the newest job of each name, and when it last beat.
+
+    A listing shows whose heartbeat has changed. The heartbeats themselves are read on demand.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -36,6 +40,7 @@ class PeerTable:
         self._heartbeats: dict[Author, tuple[str, Heartbeat | None]] = {}
 
     def look(self) -> None:
+        """List the heartbeats again."""
         began, listed = self._store.clock.now(), self._store.keys(documents.HEARTBEATS)
         named = ((documents.author_of(key), tag) for key, tag in listed.items())
         tags, now = {found[0]: tag for found, tag in named if found}, self._store.clock.now()
@@ -47,19 +52,18 @@ class PeerTable:
         self._heartbeats = {each: known for each, known in self._heartbeats.items() if each in tags}
 
     def heartbeats(self, sites: Iterable[str]) -> dict[str, Heartbeat]:
-        """Of those that have one which can be read."""
+        """Return the heartbeats of those of these sites that have one which can be read."""
         authors = [self.authors[site] for site in sites if site in self.authors]
         stale = [e for e in authors if self._heartbeats.get(e, ("",))[0] != self._tags[e][0]]
-        self._store.clock.together([functools.partial(self._read, each) for each in stale])
-        return {
-            each.site: heartbeat for each in authors if (heartbeat := self._heartbeats[each][1])
-        }
+        self._store.clock.together([functools.partial(self._read, author) for author in stale])
+        return {author.site: beat for author in authors if (beat := self._heartbeats[author][1])}
 
     def silence(self, site: str) -> float:
-        """For how long it has been seen not to beat."""
+        """Say for how long a site has been seen not to beat. An outage of ours does not count."""
         return self.looked_at - max(self._tags[self.authors[site]][1], self._store.failed_at)
 
     def is_gone(self, site: str, grace: float) -> bool:
+        """Whether a site has left, or has been silent for a grace and for over two beats."""
         heartbeat = self.heartbeats([site]).get(site)
         if heartbeat is None or heartbeat.state == "left":
             return True
@@ -73,7 +77,7 @@ class PeerTable:
 
 
 class Presence:
-    """Constructing it takes the name, and starts the heartbeat."""
+    """This site's heartbeat. Constructing it takes the name, and starts the beating."""
 
     def __init__(self, store: Store, site: str, heartbeat: Heartbeat) -> None:
         self._store, self.heartbeat, peers = store, heartbeat, PeerTable(store)
@@ -81,9 +85,16 @@ class Presence:
         before, began = peers.authors.get(site), store.clock.now()
         taken = MismatchError(f"a live site in this run is named {site!r} already")
         last, changes = peers.heartbeats([site]).get(site), 0
-        # A live one goes on beating while we watch. A dead one's sign comes to rest.
+        # The watch is as long as it must be, however short the timeout.
+        watch = (_POSTHUMOUS_WRITES + 1) * max(_LEAST_WATCH, 3 * last.beat_seconds) if last else 0
+        # A live one goes on beating while we watch. A dead one's heartbeat comes to rest.
         while last and not peers.is_gone(site, _LEAST_WATCH):
-            store.pause(store.clock.now() - began, last.beat_seconds)
+            if (waited := store.clock.now() - began) > store.timeout + watch:
+                raise SyncError(
+                    f"after {waited:.0f} s, the store still does not show whether the job that "
+                    f"has the name {site!r} is alive. Try again, or give this site another name"
+                )
+            store.pause(waited, last.beat_seconds)
             peers.look()
             if (now := peers.heartbeats([site]).get(site)) and now != last and now.state != "left":
                 last, changes = now, changes + 1
@@ -91,26 +102,25 @@ class Presence:
                     raise taken
         self.author = Author(site, 0 if before is None else before.job + 1)
         self._key = documents.heartbeat_key(self.author)
-        while (holder := store.write_once(self._key, heartbeat)) is None:
-            store.pause(store.clock.now() - began, 1.0)
-        if holder.token != heartbeat.token:
+        if store.claim(self._key, heartbeat).token != heartbeat.token:
             raise taken
         store.delete([documents.heartbeat_key(before)] if before else [])
         store.clock.spawn(self._keep_beating)
 
     def note(self, **changes: Any) -> None:
-        """For the next beat to carry."""
+        """Change fields of the heartbeat, for the next beat to carry."""
         for name, value in changes.items():
             if self.heartbeat.state != "left":
                 setattr(self.heartbeat, name, value)
 
     def announce(self, **changes: Any) -> None:
-        """At once. Should a beat that was under way overtake it, it is written again."""
+        """Change them, and write at once; again, if a beat that was under way overtakes this."""
         self.note(**changes)
         self._write()
 
     def leave(self) -> None:
-        self._store.closed = True  # so this is one attempt
+        """Say, in one attempt, that this site has left."""
+        self._store.closed = True  # No request is tried again from now on.
         with contextlib.suppress(SyncError):
             self.announce(state="left")
 
@@ -129,5 +139,5 @@ class Presence:
             clock.sleep(max(due - clock.now(), 0))
             if self._store.closed:
                 return
-            with contextlib.suppress(SyncError):  # a round will say so
+            with contextlib.suppress(SyncError):  # A round will report it.
                 self._write()

@@ -86,6 +86,15 @@ class Store:
         won = self.create(key, msgspec.json.encode(document))
         return document if won else self.read(key, type(document))
 
+    def claim(self, key: str, document: T) -> T:
+        """Write a key once, and keep trying until it holds this document or another's."""
+        began = self.clock.now()
+        while (holder := self.write_once(key, document)) is None:
+            if (waited := self.clock.now() - began) > self.timeout:
+                raise SyncError(f"the store neither takes {key} nor shows one")
+            self.pause(waited, 1.0)
+        return holder
+
     def pause(self, waited: float, longest: float) -> None:
         """Sleep between two polls, for a tenth of the time ``waited`` so far, up to ``longest``.
 

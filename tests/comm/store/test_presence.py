@@ -3,7 +3,7 @@
 import pytest
 from obstore.store import MemoryStore
 
-from hsgd import MismatchError
+from hsgd import MismatchError, SyncError
 from hsgd.comm.store.bucket import ObjectBucket
 from hsgd.comm.store.clock import Clock
 from hsgd.comm.store.documents import Author, Heartbeat, heartbeat_key
@@ -48,3 +48,20 @@ def test_a_live_site_keeps_its_name():
     with pytest.raises(MismatchError, match="a live site"):
         take_the_name(clock)
     assert clock.time < 17
+
+
+def test_a_name_that_the_store_neither_gives_nor_shows_is_given_up_on():
+    clock = Predecessor([])
+    clock.store.bucket.create = lambda key, data: False
+    with pytest.raises(SyncError, match="neither takes"):
+        take_the_name(clock)
+    assert 10 < clock.time < 12
+
+
+def test_a_heartbeat_that_never_comes_to_rest_and_never_changes_is_given_up_on():
+    clock = Predecessor([0])
+    listed = clock.store.bucket.keys
+    clock.store.bucket.keys = lambda folder: dict.fromkeys(listed(folder), str(clock.time))
+    with pytest.raises(SyncError, match="whether the job that has the name 'a' is alive"):
+        take_the_name(clock)
+    assert clock.time < 61

@@ -181,7 +181,7 @@ class Job:
             self._request("", lambda key=key: self.world.objects.pop(key, None))
         self._request("", lambda: [self.world.objects.pop(key, None) for key in keys])
 
-    def pack(self):
+    def upload(self):
         self.sleep(self.upload_seconds)
         return self._written(next_round(self.last), "part", self.pending)
 
@@ -194,7 +194,7 @@ class Job:
         except Damaged as error:
             return str(error)
 
-    def take(self, record):
+    def fetch(self, record):
         self._read(record.mean or [file for part in record.parts for file in part.files])
 
     def combine(self, parts):

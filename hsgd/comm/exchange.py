@@ -1,0 +1,207 @@
+"""The one interface between a level's round and whatever carries it.
+
+A round calls ``begin``, ``reduce`` and ``commit``, in that order. Where all of a level's children
+are in this job, ``JobExchange`` answers, over the paths of the memory or the ranks back end. Where
+children are separate jobs that come and go, an ``ElasticExchange`` does, such as the store's. Only
+there can a round be missed, and so only that kind can also ``catch_up``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hsgd.comm.base import ChunkAssignment, ChunkTask, Communicator, Path
+from hsgd.comm.handshake import Header, Participants
+from hsgd.comm.traffic import LevelTraffic
+from hsgd.schedule.hierarchy import Group
+from hsgd.schedule.numbers import Form
+
+#: Writes a chunk's combined change into a tensor or, given ``True``, adds it onto that tensor.
+Change = Callable[[Tensor, bool], Tensor]
+
+
+class ChunkContext(NamedTuple):
+    """What a chunk task knows of its chunk: its number, its holders, its path and its form."""
+
+    at: int
+    assignment: ChunkAssignment
+    path: Path
+    form: Form
+    #: Gives working space with so many rows.
+    empty: Callable[[int, Form], Tensor]
+
+    @property
+    def part(self) -> slice:
+        """Where the chunk lies in the flat fragment."""
+        return slice(self.assignment.start, self.assignment.stop)
+
+
+class Reducer(Protocol):
+    """The arithmetic of one chunk's coded changes. A back end knows only where the operands are."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the decoded values."""
+
+    @property
+    def wire_bytes(self) -> int:
+        """The size of one sender's coded change."""
+
+    def decode(self, wire: Tensor, out: Tensor, onto: bool = False) -> Tensor:
+        """Write one coded change into ``out``, or add it ``onto`` that."""
+
+    def combine(
+        self, wires: Sequence[Tensor], shares: Sequence[float], out: Tensor, onto: bool = False
+    ) -> Tensor:
+        """Write the senders' changes as one into ``out``, or add that ``onto`` it."""
+
+
+class Sender(Protocol):
+    """One fragment's side of a round. It codes a chunk only when the back end asks for it."""
+
+    #: The fragment's position among those of its group, and its chunks.
+    index: int
+    chunks: Sequence[ChunkContext]
+
+    def encode(self, chunk: ChunkContext) -> Tensor | None:
+        """Code the change of each local contributor, if this process holds the chunk. Once only."""
+
+    def reducer(self, chunk: ChunkContext) -> Reducer:
+        """The level's arithmetic for this chunk."""
+
+    def encode_mean(self, chunk: ChunkContext, mean: Tensor) -> Tensor:
+        """Compress the combined change again, at the chunk's reduce root."""
+
+
+class Outgoing(NamedTuple):
+    """What this job brings to a round.
+
+    Attributes:
+        step: the step after which the round began.
+        senders: the fragments that send changes.
+        shares: the weights of this job's contributing children. With none, the job only receives.
+        left_out: this job's workers that do not contribute.
+        frozen: the slots of the parameters that all of this job's workers have frozen.
+        buffers: the buffers and moments that are due, by name, with a row for each local worker.
+    """
+
+    step: int
+    senders: Sequence[Sender]
+    shares: Sequence[float]
+    left_out: Collection[int]
+    frozen: Collection[int]
+    buffers: Mapping[str, Tensor]
+
+
+class Reduction(NamedTuple):
+    """What comes back from ``Exchange.reduce``.
+
+    Attributes:
+        change: the step of a chunk task that gives the chunk's holders the combined change.
+        frozen: the slots of the parameters that all contributors have frozen.
+        left_out: the workers whose buffers do not count when this job now takes their mean. A back
+            end that has the mean already puts it on one worker, and names all the others.
+        missed: the round closed without this job. ``change`` is then the job's own, which its
+            models keep for the next round, and the anchor must not move.
+    """
+
+    change: Callable[[Sender, ChunkContext], ChunkTask[Change]]
+    frozen: Collection[int]
+    left_out: Collection[int]
+    missed: bool = False
+
+
+class Exchange(Protocol):
+    """Carries one level's rounds. All members of a group make each call, in the same order."""
+
+    def turns(self, group: Group, phase: int) -> int:
+        """Count the rounds before the one that is due ``phase`` steps into the schedule."""
+
+    def begin(self, comm: Communicator, groups: Sequence[Group], header: Header) -> Participants:
+        """Learn who takes part, and whether all are out of data. Nothing changes yet."""
+
+    def reduce(self, outgoing: Outgoing) -> Reduction:
+        """Combine the contributors' changes: now, or chunk by chunk as their tasks run."""
+
+    def commit(self) -> None:
+        """End the round. The anchor has taken its result, unless the round was missed."""
+
+
+class Position(NamedTuple):
+    """Where a job stands in a run that outlives it.
+
+    Attributes:
+        run: the run's id; empty until the job has joined.
+        round: the number of the first round that its anchor has not taken.
+        behind: "late" if a round closed without it, and "lost" if it cannot tell what became of its
+            contribution. Either way, it must catch up before its next round.
+    """
+
+    run: str
+    round: int
+    behind: Literal["late", "lost"] | None
+
+
+class Progress(NamedTuple):
+    """What a job has learnt by catching up.
+
+    Attributes:
+        step: its step count now, with the rounds that it has skipped.
+        keeps_learning: whether what its models have learnt should still go into its next round.
+        finished: whether the others have finished, so that the anchor is the final model.
+    """
+
+    step: int
+    keeps_learning: bool
+    finished: bool
+
+
+class Report(NamedTuple):
+    """Who was in one round: each contributor's seconds after the first, and why any was refused."""
+
+    round: int
+    lateness: dict[str, float]
+    refused: dict[str, str]
+
+
+class ElasticExchange(Exchange, Protocol):
+    """An exchange whose children are separate jobs, which may join, lag and leave.
+
+    This job is one child. The anchor belongs to the run, and only the exchange's rounds move it.
+    """
+
+    #: This job's name in the run, and what ``routes()`` says of the level.
+    name: str
+    route: str
+
+    @property
+    def position(self) -> Position:
+        """Where this job stands. Local."""
+
+    def is_overtaken(self, step: int) -> bool:
+        """Ask whether this job's next round has closed already."""
+
+    def catch_up(self, group: Group, step: int, keep_learning: bool) -> Progress:
+        """Bring the anchor and the outer state to the run's newest round."""
+
+    def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
+        """Make the exact mean of all jobs' models the anchor. False if this job missed that."""
+
+    def pause(self, step: int) -> None:
+        """Tell the others not to wait for this job until it has caught up."""
+
+    def reports(self) -> Iterator[Report]:
+        """Give, once, a report of each round that the anchor has taken. Local."""
+
+    def traffic(self, inside: LevelTraffic) -> LevelTraffic:
+        """Add what this rank has sent to other jobs to the level's traffic in the job. Local."""
+
+    def leave(self) -> None:
+        """Tell the others not to wait for this job again. A round in flight fails. Local."""
+
+    def close(self) -> None:
+        """Release its connections, once it has left and no round is in flight. Local."""

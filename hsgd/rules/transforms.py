@@ -1,0 +1,143 @@
+"""The transforms that a round's receiver runs, and which of them a level's options switch on.
+
+They come in two stages. The *combining* ones turn the children's changes into one change, wherever
+those are gathered. The *outer* ones then run on every holder of the anchor: they see the negated
+change, which is DiLoCo's pseudo-gradient, just before the outer optimizer does.
+"""
+
+from __future__ import annotations
+
+import abc
+import enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hsgd.rules.pieces import checked_piece
+from hsgd.rules.spectrum import flatten_
+from hsgd.schedule.level import Level
+from hsgd.schedule.recipes import Aggregate
+
+
+class Needs(enum.IntEnum):
+    """How much a transform must see at once. The less that is, the sooner a chunk is done with.
+
+    Attributes:
+        BLOCK: any flat run of whole blocks. It may cross tensors, and hold the zeros between them.
+        TENSOR: values of one tensor only: a flat piece of up to 65,536, of this rank's shard.
+        MATRIX: one hidden matrix in its own shape, with its shards joined. Other tensors pass
+            unchanged. Such a transform is given no state and no inputs.
+        FRAGMENT: all tensors of the fragment, in one process. Only an outer optimizer may need it.
+    """
+
+    BLOCK = 0
+    TENSOR = 1
+    MATRIX = 2
+    FRAGMENT = 3
+
+
+class Inputs(NamedTuple):
+    """What a transform may read beside its values, for the same stretch.
+
+    Attributes:
+        anchor: for an outer transform, the anchor before this round's step.
+        changes: for a combining one, each contributor's change as a row.
+        shares: for a combining one, the contributors' weights, which add up to 1.
+    """
+
+    anchor: Tensor | None = None
+    changes: Tensor | None = None
+    shares: Tensor | None = None
+
+
+class Transform(abc.ABC):
+    """One step of a round's arithmetic, which chains with others as in optax.
+
+    It never communicates, and holds no tensors itself. The ``Chain`` keeps its state, saves it in
+    checkpoints and snapshots, and lends it a copy for an eager guess.
+
+    >>> class Smooth(Transform):
+    ...     def init(self):
+    ...         return {"average": 0.0}
+    ...     def update(self, values, state, inputs):
+    ...         return state["average"].lerp_(values, 0.5)
+    """
+
+    needs = Needs.BLOCK
+
+    def init(self) -> dict[str, float]:
+        """Name each vector of an outer transform's state, and give the value that fills it."""
+        return {}
+
+    @abc.abstractmethod
+    def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        """Return the new values. ``state`` has views of the same stretch, to change in place."""
+
+
+class Aggregation(Transform):
+    """Makes one change of the contributors' rows, with a function such as a user's."""
+
+    needs = Needs.TENSOR
+
+    def __init__(self, aggregate: Aggregate) -> None:
+        self._aggregate = aggregate
+
+    def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        assert inputs.shares is not None
+        return checked_piece(self._aggregate(values, inputs.shares), values.shape[1], "aggregate")
+
+
+class AdaptiveRate(Transform):
+    """Lengthens the combined change until it is as long as one child's.
+
+    The factor is the root of AdaScale's gain (Johnson et al., 2020). That gain is 1 where the
+    children agree, and their number where they are independent.
+    """
+
+    needs = Needs.TENSOR
+
+    def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        assert inputs.changes is not None and inputs.shares is not None
+        lengths = (inputs.changes.square().sum(1) * inputs.shares).sum()
+        gain = (lengths / values.square().sum()).nan_to_num(1.0).clamp(min=1)
+        return values * torch.minimum(gain, 1 / inputs.shares.square().sum()).sqrt()
+
+
+class FlattenSpectrum(Transform):
+    """Gives all singular values of a hidden matrix's pseudo-gradient their mean."""
+
+    needs = Needs.MATRIX
+
+    def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        flatten_(values)
+        return values
+
+
+def combining_transforms(level: Level) -> list[Transform]:
+    """List a level's first stage. With none, the codec takes the weighted mean as it decodes."""
+    if level.aggregate is None and not level.adaptive_rate:
+        return []
+    aggregate = _median if isinstance(level.aggregate, str) else level.aggregate
+    transforms: list[Transform] = [Aggregation(aggregate or _weighted_mean)]
+    if level.adaptive_rate:
+        transforms.append(AdaptiveRate())
+    return transforms
+
+
+def outer_transforms(level: Level, flat_spectrum: bool) -> list[Transform]:
+    """List a level's second stage, which comes before its outer optimizer, if it has one."""
+    transforms: list[Transform] = []
+    if flat_spectrum:
+        transforms.append(FlattenSpectrum())
+    return transforms
+
+
+def _median(changes: Tensor, shares: Tensor) -> Tensor:
+    """Every child counts once, so that a heavy one cannot outvote the rest."""
+    ordered, count = changes.sort(dim=0).values, len(changes)
+    return ordered[(count - 1) // 2] / 2 + ordered[count // 2] / 2
+
+
+def _weighted_mean(changes: Tensor, shares: Tensor) -> Tensor:
+    return (changes * shares.unsqueeze(1)).sum(0)

@@ -1,0 +1,227 @@
+"""Random combinations of options through a store, against NumPy: with a restart, and healing."""
+
+import dataclasses
+import functools
+import tempfile
+import warnings
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hsgd
+from hsgd import Level, SyncError
+from tests import reference_options
+from tests.engine.option_runs import (
+    BETA,
+    SIZES,
+    STEPS,
+    Point,
+    assert_follows,
+    expected,
+    make_inner,
+    rate,
+    take_step,
+    target,
+    through_a_file,
+)
+from tests.helpers import TIMEOUT, flat, nesterov, outcome, subgroup, warnings_said, wrap
+from tests.sites.site_jobs import at_once
+from tests.strategies import examples, levels_with, trees_with_options
+
+REFUSED = "participation", "correct_drift", "average_state_every"
+
+
+def for_sites(options):
+    return [*options[:-1], {k: v for k, v in options[-1].items() if k not in REFUSED}]
+
+
+def sites_of(tree):
+    """The children of the last level."""
+    if len(tree) == 1:
+        return [[worker] for worker in sorted(tree[0][0][0])]
+    return sorted(sorted(members) for members, _ in tree[-2])
+
+
+def own_levels(levels, site):
+    """Those of one job for all workers, as the job of this site states them."""
+    own = []
+    for level in levels[:-1]:
+        inside = [at for at, group in enumerate(level.groups) if group[0] in site]
+        groups = [[site.index(worker) for worker in level.groups[at]] for at in inside]
+        periods = [level.period[at] for at in inside]
+        own.append(dataclasses.replace(level, groups=groups, period=periods))
+    return [*own, dataclasses.replace(levels[-1], groups=None)]
+
+
+def joined(group, store, sites, levels, weights, worker, **options):
+    site = next(each for each in sites if worker in each)
+    model, grace = Point(), timedelta(seconds=30)
+    options["sites"] = hsgd.Sites(store, f"site{site[0]}", quorum=len(sites), grace=grace)
+    inner, levels = make_inner(model.parameters()), own_levels(levels, site)
+    return model, wrap(group, inner, levels, model=model, weight=weights[worker], **options)
+
+
+def group_among(sites):
+    groups = [subgroup(*site) for site in sites]  # Every rank of the pool asks for all of them.
+    return next((g for g, site in zip(groups, sites, strict=True) if dist.get_rank() in site), None)
+
+
+def as_sites(_, store, sites, levels, weights, restart_at):
+    if (group := group_among(sites)) is None:
+        return None
+    worker, history = dist.get_rank(), []
+    model, optimizer = joined(group, store, sites, levels, weights, worker)
+    for step in range(1, STEPS + 1):
+        history.append(take_step(model, optimizer, worker, step))
+        if step == restart_at:
+            saved = through_a_file([model.state_dict(), optimizer.state_dict()])
+            optimizer.close()
+            model, optimizer = joined(group, store, sites, levels, weights, worker)
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+    optimizer.finish()
+    optimizer.close()
+    return np.stack([*history, flat(model.parameters()).numpy()])
+
+
+@examples(40)
+@given(trees_with_options(), st.integers(1, STEPS))
+def test_sites_follow_numpy_through_a_restart(ranks, case, restart_at):
+    tree, weights, options = case
+    # A group's draw goes by its number, which each site counts from 0.
+    options = [{k: v for k, v in each.items() if k != "participation"} for each in options]
+    options = for_sites(options)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
+        setting = store, sites_of(tree), levels_with(tree, options), weights, restart_at
+        got = np.stack(ranks(ranks.size, as_sites, *setting)[: len(weights)], axis=1)
+        final = flat(hsgd.load_mean(store).values()).numpy()
+    assert (got[-1] == final).all()
+    steps = expected(tree, weights, options)[:STEPS]
+    end = expected(tree, weights, options, counts=[STEPS] * len(weights))[-1:]
+    assert_follows(got, np.concatenate([steps, end]))
+
+
+class Healing(reference_options.Run):
+    """The ``sick`` worker is left out of one round, and takes the anchor as that lands."""
+
+    def __init__(self, sick, sick_at, *arguments):
+        super().__init__(*arguments)
+        (self.group,) = self.groups.values()
+        self.group.children.sort(key=lambda child: child == [sick])
+        self.sick, self.left_out_at = sick, sick_at + -sick_at % self.interval(self.group)
+        self.healed_at = self.left_out_at + self.option(self.group, "overlap_steps", 0)
+
+    def round(self, group, step, guessing):
+        children = group.children
+        group.children = children[: len(children) - (step == self.left_out_at)]
+        found = super().round(group, step, guessing)
+        group.children = children
+        return found
+
+    def step(self, step, *arguments):
+        super().step(step, *arguments)
+        if step == self.healed_at:
+            self.x[self.sick], self.velocity[self.sick] = self.group.last, 0 * self.group.last
+
+
+def healed_by_numpy(tree, weights, options, sick, sick_at):
+    parts = []
+    for tensor, part in enumerate((slice(SIZES[0]), slice(SIZES[0], None))):
+        turns, shape = [tensor % options[0].get("fragments", 1)], None if tensor else (10, 15)
+        run = Healing(
+            sick, sick_at, np.ones(SIZES[tensor]), tree, options, weights, turns, 0, shape
+        )
+        history = []
+        for step in range(1, STEPS + 1):
+            run.step(step, lambda j, at, x, part=part: x - target(j, at)[part], rate(step), BETA)
+            history.append(np.stack(run.x))
+        parts.append(np.stack(history))
+    wanted = np.concatenate(parts, axis=-1)
+    wanted[sick_at - 1 : run.healed_at - 1, sick] = np.nan  # Until then, it may hold anything.
+    return wanted
+
+
+@pytest.mark.filterwarnings("ignore:.*non-finite")
+@examples(30)
+@given(trees_with_options(max_workers=4), st.integers(0, 3), st.integers(1, 3))
+def test_a_site_that_is_not_finite_is_left_out_and_takes_the_result(case, sick, sick_at):
+    (*_, last), weights, options = case
+    tree, options, sick = [last], for_sites(options[-1:]), sick % len(weights)
+    sites, levels = sites_of(tree), levels_with(tree, options)
+
+    def run(worker):
+        model, optimizer = joined(None, store, sites, levels, weights, worker, on_nonfinite="heal")
+        history = []
+        for step in range(1, STEPS + 1):
+            if (worker, step) == (sick, sick_at):
+                model.b.data[3] = torch.nan
+            history.append(take_step(model, optimizer, worker, step))
+        optimizer.finish()
+        optimizer.close()
+        return np.stack(history)
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
+        got = np.stack(at_once(*(functools.partial(run, w) for w in range(len(weights)))), axis=1)
+    assert_follows(got, healed_by_numpy(tree, weights, options, sick, sick_at))
+
+
+def poisoned(_, store, last, victims, at):
+    sites = [[0, 1], [2, 3]]
+    if (group := group_among(sites)) is None:
+        return None
+    worker, levels = dist.get_rank(), [Level([2, 2], groups=sites), last]
+    model, optimizer = joined(group, store, sites, levels, [1] * 4, worker, on_nonfinite="heal")
+    with warnings_said() as said:
+        for step in range(1, 12):
+            if worker in victims and step == at:
+                model.b.data[0] = torch.inf
+            take_step(model, optimizer, worker, step)
+        optimizer.finish()
+    optimizer.close()
+    return flat(model.parameters()), said
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("at", [3, 11], ids=["in training", "at the end"])
+@pytest.mark.parametrize("victims", [[1], [0, 1], [2, 3]], ids=["worker", "leader", "site"])
+@pytest.mark.parametrize(
+    "last",
+    [Level(4), Level(4, compress="int8", outer_optimizer=nesterov(), fragments=2, overlap_steps=1)],
+    ids=["plain", "streaming"],
+)
+def test_sites_of_several_workers_heal(ranks, tmp_path, last, victims, at):
+    results = ranks(ranks.size, poisoned, tmp_path, last, victims, at)[:4]
+    for worker, (values, said) in enumerate(results):
+        assert values.isfinite().all() and torch.equal(values, results[0][0])
+        assert worker not in victims or any("non-finite" in each for each in said)
+
+
+@pytest.mark.parametrize("steps", [1, 2], ids=["at the end", "in a round"])
+@pytest.mark.parametrize(("how", "sick"), [("raise", [0]), ("heal", [0, 1])])
+def test_what_cannot_be_healed_is_refused_or_undone(tmp_path, how, sick, steps):
+    def run(worker):
+        model = Point()
+        sites = hsgd.Sites(tmp_path, f"s{worker}", quorum=len(sick))
+        setting = {"sites": sites, "on_nonfinite": how, "timeout": TIMEOUT}
+        optimizer = hsgd.HSGD(make_inner(model.parameters()), [Level(2)], **setting)
+        model.b.data[0] = torch.nan
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            error = outcome(lambda: ([optimizer.step() for _ in range(steps)], optimizer.finish()))
+        optimizer.close()
+        return error
+
+    errors = at_once(*(functools.partial(run, worker) for worker in sick))
+    if (how, steps) == (
+        "heal",
+        1,
+    ):  # No round is left to fail in, and each goes back to the anchor.
+        assert errors == [None, None]
+    else:
+        assert all(isinstance(error, SyncError) and "finite" in str(error) for error in errors)
+    assert (flat(hsgd.load_mean(tmp_path).values()) == 1).all()
