@@ -4,8 +4,8 @@ from hsgd import dchag
 from hsgd.checkpoint.loading import load, load_mean
 from hsgd.checkpoint.saving import Saving, save
 from hsgd.checkpoint.stopping import StopSignal
-from hsgd.comm.elastic import init_process_group
 from hsgd.comm.options import TransportOptions
+from hsgd.comm.rendezvous import init_process_group
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.tracker import DivergenceTracker

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hsgd.cli import devices
-from hsgd.comm.elastic import init_process_group
+from hsgd.comm.rendezvous import init_process_group
 from hsgd.launch import LocalWorkers
 
 

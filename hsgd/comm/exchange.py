@@ -1,7 +1,7 @@
 """The one interface between a level's round and whatever carries it.
 
-A round calls ``begin``, ``reduce`` and ``commit``, in that order. Where all of a level's children
-are in this job, ``JobExchange`` answers, over the paths of the memory or the ranks back end. Where
+A round asks whose turn it is, and then calls ``begin``, ``reduce`` and ``commit``. Where all
+children are in this job, ``JobExchange`` answers, over the memory's or the ranks' paths. Where
 children are separate jobs that come and go, an ``ElasticExchange`` does, such as the store's. Only
 there can a round be missed, and so only that kind can also ``catch_up``.
 """

@@ -22,7 +22,7 @@ from hsgd.rules.chain import Chain
 from hsgd.rules.coding import codings_for
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.residual import Residual
-from hsgd.rules.storage import Storage
+from hsgd.rules.storage import HOST
 from hsgd.rules.transforms import Needs
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level
@@ -71,7 +71,7 @@ class Fragment:
 
     def recode(self, level: Level) -> None:
         """Take up a level's codec. Residuals are kept as plain values, so they suit any."""
-        self.chain.level = level
+        self.chain.retune(level)
         cuts = [(chunk.start, chunk.stop) for chunk in self.plan.assignments]
         self.codings = codings_for(level, self.span, cuts * self.sends_changes, self.form.device)
         coded = sum(coding.wire_bytes for coding in self.codings) / max(self.span.size, 1)
@@ -157,8 +157,7 @@ class Fragment:
         if self._is_elastic:  # Only a job that has published a mean has that residual.
             chain.mean_feedback = ErrorFeedback()
             if "mean_error" in tensors:
-                host = Storage("host", self.form.device)
-                chain.mean_feedback.init(chain.anchor.shape[1], self.span.dtype, host)
+                chain.mean_feedback.init(chain.anchor.shape[1], self.span.dtype, HOST)
         if self.has_anchor:
             chain.anchor.copy_(tensors["last"].flatten(1))
         for name, residual in self._residuals().items():
@@ -172,15 +171,16 @@ class Fragment:
         """Cut the span into ``count`` chunks, or as the back end likes, and make room for state."""
         context, chain, level, span = self._context, self.chain, self.chain.level, self.span
         # Jobs of any size can swap a tensor that lies whole with one worker of each.
-        whole = range(len(span.shapes)) if self._is_elastic else chain.matrices
-        # Costs go by whole sizes, so that all shards of a tensor choose the same holder. A tensor
-        # that may be split goes with the range before it.
-        sizes = [tensor.numel() for tensor in span.of(context.replicas.synced.enrolled)]
-        by_pieces = level.by_pieces or Needs.TENSOR in chain.needs
+        all_whole = self._is_elastic or Needs.TENSOR in chain.needs
+        whole = range(len(span.shapes)) if all_whole else chain.matrices
+        # Each range reaches to the next whole tensor, and the first takes in all before it.
+        starts = [0, *(span.starts[position] for position in whole[1:])]
+        # Costs go by whole sizes, so that all shards of a tensor choose the same holder.
+        tensors = span.of(context.replicas.synced.enrolled)
         constraints = Constraints(
             pooled=Needs.FRAGMENT not in chain.needs,
-            cuts=span.piece_starts() if by_pieces else None,
-            unsplittable=[(span.starts[at] if n else 0, sizes[at]) for n, at in enumerate(whole)],
+            cuts=span.piece_starts() if level.by_pieces else None,
+            unsplittable=[(at, tensors[e].numel()) for at, e in zip(starts, whole, strict=False)],
             at_holders=self.sends_changes,
         )
         self.plan = plan = context.comm.plan_state(

@@ -36,9 +36,9 @@ def is_retiming(old: Hierarchy, new: Hierarchy) -> bool:
     """Whether all state keeps its shape, its meaning and its connection under the new levels."""
 
     def fixed(level: Level) -> list[object]:
-        options = ((OPTIONS[name].may_change, name, value) for name, value in level.options.items())
-        kept = [(name, how == "while on" or v) for how, name, v in options if how != "freely"]
-        return [*kept, bool(level.options), level.by_pieces]
+        on = {name for name in level.options if OPTIONS[name].may_change == "while on"}
+        values = {k: v for k, v in level.options.items() if OPTIONS[k].may_change == "never"}
+        return [on, values, bool(level.options), level.by_pieces]
 
     def shape(hierarchy: Hierarchy) -> list[object]:
         levels = zip(hierarchy.levels, hierarchy.groups, strict=True)

@@ -109,9 +109,9 @@ def _belongs_to(state: RuleState) -> str:
     context, hierarchy = state.context, state.hierarchy
     context.refresh()
     levels, workers = [], context.comm.local_workers
-    shaping = [*(name for name, option in OPTIONS.items() if option.shapes_state), "by_pieces"]
     for at, (level, groups) in enumerate(zip(hierarchy.levels, hierarchy.groups, strict=True)):
-        named = [name for name in shaping if getattr(level, name)]
+        named = [name for name in level.options if OPTIONS[name].shapes_state]
+        named += ["by_pieces"] * level.by_pieces
         if at in context.levels_with_state(hierarchy):
             named.append(f"fragments={level.fragments}")
         levels.append(" ".join([str([list(group.workers) for group in groups]), *named]))

@@ -26,7 +26,7 @@ from hsgd.errors import require_int, require_positive
 from hsgd.optimizer import across, other_parallelism, sharing, siblings
 from hsgd.optimizer.agreement import Proposal, agree, confirm, start_from_first_worker
 from hsgd.optimizer.leftovers import leftovers
-from hsgd.optimizer.stepping import Part, Stepper, Turns
+from hsgd.optimizer.stepping import Part, PartSteps, Stepper
 from hsgd.optimizer.watching import Watch
 from hsgd.planning.auto import Auto, Autopilot, as_auto
 from hsgd.replica.buffers import BufferRule, BufferRules, renew_spectral_norms
@@ -156,7 +156,9 @@ class HSGD(FrontEnd, Stepper):
         self._watch, self._watches_loads = Watch(self._engine), False
         members, self._parts = members_of(self.optimizer), list[Part]()
         if len(members) > 1:
-            self._engine.observers.append(turns := Turns(self._engine, self._watch, len(members)))
+            self._engine.observers.append(
+                turns := PartSteps(self._engine, self._watch, len(members))
+            )
             self._parts = [Part(each, turns, at, self) for at, each in enumerate(members)]
         self._note_levels()
 

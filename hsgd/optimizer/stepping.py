@@ -106,7 +106,7 @@ class Stepper(OptimizerWrapper):
         return not self._engine.corrects_drift and super()._may_leave_unscaling_to_inner()
 
 
-class Turns(Observer):
+class PartSteps(Observer):
     """Tracks which of ``count`` parts have stepped, and counts a step for them together.
 
     A step is over when every part has stepped, or when one is about to step a second time. It is an
@@ -138,7 +138,7 @@ class Part(Stepper):
     """Stands in for one of several inner optimizers, for a loop that steps each by itself."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, turns: Turns, number: int, whole: Stepper
+        self, optimizer: torch.optim.Optimizer, turns: PartSteps, number: int, whole: Stepper
     ) -> None:
         super().__init__(optimizer)
         self._whole = weakref.ref(whole)  # so that dropping that still closes its connections

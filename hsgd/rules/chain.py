@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +16,6 @@ from hsgd.rules.outer import OuterStep
 from hsgd.rules.storage import Storage
 from hsgd.rules.transforms import Inputs, Needs, Transform, outer_transforms
 from hsgd.schedule.level import Level
-from hsgd.schedule.numbers import PIECE
 
 
 class JoinShards(Protocol):
@@ -38,7 +36,7 @@ class Chain:
     It runs the outer transforms and then the outer optimizer, on the part of the anchor that this
     process holds. A live round, an eager guess, a site that catches up and ``load_mean`` all go
     through it. Changes are handed in a stretch at a time, in order. If a link ``waits`` for whole
-    matrices, they are collected, and ``flush`` takes the step.
+    tensors, they are collected, and ``flush`` takes the step.
 
     Attributes:
         anchor: the held values, as (1, size).
@@ -60,7 +58,7 @@ class Chain:
         if self.outer is not None:
             self.needs.add(self.outer.needs)
         self.has_outer_step = bool(self.needs)
-        self.waits = any(need >= Needs.MATRIX for need in self.needs)
+        self.waits = any(need > Needs.BLOCK for need in self.needs)
         self._codings: dict[int, Coding] = {}
         self.matrices: Sequence[int] = ()
         self.join_shards: JoinShards | None = None
@@ -78,6 +76,11 @@ class Chain:
         if self.outer is not None:
             self.outer.init(self.anchor[0], places)
         self.reset()
+
+    def retune(self, level: Level) -> None:
+        """Take up new values of the options that are on. The state stays."""
+        self.level, self._codings = level, {}
+        self._transforms = outer_transforms(level, flat_spectrum=self.recipe is not None)
 
     def reset(self) -> None:
         """Forget the state of the outer transforms and of the outer optimizer."""
@@ -180,7 +183,9 @@ class Chain:
             if transform.needs is Needs.MATRIX:
                 self._transform_matrices(transform, gradient, step, background)
                 continue
-            for part in self._parts(transform.needs, start, start + len(gradient)):
+            whole = [self.places[position] for position in self.held]
+            stretch = slice(start, start + len(gradient))
+            for part in [stretch] if transform.needs is Needs.BLOCK else whole:
                 values = gradient[part.start - start : part.stop - start]
                 state = {key: vectors[_name(transform, key)][part] for key in transform.init()}
                 values.copy_(transform.update(values, state, Inputs(anchor=self.anchor[0, part])))
@@ -207,18 +212,6 @@ class Chain:
         while self._frozen_means:
             place, mean = self._frozen_means.pop()
             self.anchor[:, place] = mean
-
-    def _parts(self, needs: Needs, start: int, stop: int) -> Iterator[slice]:
-        """Cut a stretch of the anchor into what a transform sees at once."""
-        if needs is Needs.BLOCK:
-            yield slice(start, stop)
-            return
-        first = bisect.bisect_right(self.places, start, key=lambda place: place.stop)
-        for place in self.places[first:]:
-            if place.start >= stop:
-                return
-            for at in range(max(place.start, start), min(place.stop, stop), PIECE):
-                yield slice(at, min(at + PIECE, place.stop))
 
     def _shaped(self, vector: Tensor, position: int) -> Tensor:
         return vector[self.places[position]].view(self.span.shapes[position])

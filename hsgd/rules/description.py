@@ -34,7 +34,9 @@ def describe_rule(level: Level, chains: Sequence[Chain]) -> Rule:
 def first_difference(stored: Rule, own: Rule) -> tuple[str, object, object] | None:
     """Name a setting in which a job's own rule is not the stored one, with both values."""
     stored = describe_rule(Level(1), []) | stored  # An option that it does not know of is off.
-    for name, value in own.items():
+    for name, value in (
+        dict.fromkeys(_unknown_options(stored), "not known: upgrade hsgd") | own
+    ).items():
         if not (_holds(value, stored[name]) if name == "outer_settings" else value == stored[name]):
             return name, stored[name], value
     return None
@@ -45,6 +47,8 @@ def level_of(rule: Rule) -> Level:
 
     Raises ``ValueError`` or ``TypeError`` if that would take a user's code.
     """
+    if unknown := _unknown_options(rule):
+        raise ValueError(f"this hsgd does not know the option {unknown[0][:40]!r}: upgrade hsgd")
     options = {name: from_stored_form(rule[name]) for name in _BY_VALUE if name in rule}
     outer = from_stored_form(rule.get("flat_spectrum"))
     return Level(options.get("fragments", 1), outer_optimizer=outer, **options)
@@ -73,6 +77,14 @@ def replaying_level(rule: Rule, fragment: int, groups: Sequence[int]) -> Level:
         return optimizer
 
     return replace(level, outer_optimizer=factory)
+
+
+def _unknown_options(rule: Rule) -> list[str]:
+    """Name the options that are on in a later release's rule, and that this one would ignore."""
+    known = describe_rule(Level(1), [])
+    return [
+        name for name, v in rule.items() if name not in known and v is not None and v is not False
+    ]
 
 
 def _described(option: Any) -> Any:

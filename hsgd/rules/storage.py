@@ -66,3 +66,6 @@ class Storage:
         except OSError as error:
             message = f"outer_storage: cannot keep {size:,} bytes in {self._folder}: {error}"
             raise OSError(error.errno, message) from error
+
+
+HOST = Storage("host", torch.device("cpu"))

@@ -25,16 +25,19 @@ class Needs(enum.IntEnum):
 
     Attributes:
         BLOCK: any flat run of whole blocks. It may cross tensors, and hold the zeros between them.
-        TENSOR: values of one tensor only: a flat piece of up to 65,536, of this rank's shard.
+        PIECE: up to 65,536 consecutive values of one tensor. Combining transforms see just that.
+        TENSOR: one whole tensor, flat. Of a sharded one it is this rank's shard, so sites that
+            shard their model refuse it.
         MATRIX: one hidden matrix in its own shape, with its shards joined. Other tensors pass
             unchanged. Such a transform is given no state and no inputs.
         FRAGMENT: all tensors of the fragment, in one process. Only an outer optimizer may need it.
     """
 
     BLOCK = 0
-    TENSOR = 1
-    MATRIX = 2
-    FRAGMENT = 3
+    PIECE = 1
+    TENSOR = 2
+    MATRIX = 3
+    FRAGMENT = 4
 
 
 class Inputs(NamedTuple):
@@ -55,7 +58,9 @@ class Transform(abc.ABC):
     """One step of a round's arithmetic, which chains with others as in optax.
 
     It never communicates, and holds no tensors itself. The ``Chain`` keeps its state, saves it in
-    checkpoints and snapshots, and lends it a copy for an eager guess.
+    checkpoints and snapshots, and lends it a copy for an eager guess. Each vector of that state
+    has a value for every parameter. A frozen parameter's pseudo-gradient arrives as zeros, and
+    what is made of those is discarded.
 
     >>> class Smooth(Transform):
     ...     def init(self):
@@ -78,7 +83,7 @@ class Transform(abc.ABC):
 class Aggregation(Transform):
     """Makes one change of the contributors' rows, with a function such as a user's."""
 
-    needs = Needs.TENSOR
+    needs = Needs.PIECE
 
     def __init__(self, aggregate: Aggregate) -> None:
         self._aggregate = aggregate
@@ -95,7 +100,7 @@ class AdaptiveRate(Transform):
     children agree, and their number where they are independent.
     """
 
-    needs = Needs.TENSOR
+    needs = Needs.PIECE
 
     def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
         assert inputs.changes is not None and inputs.shares is not None

@@ -18,6 +18,7 @@ from hsgd.comm.store.presence import beat_for
 from hsgd.errors import MismatchError
 from hsgd.rules.chain import Chain
 from hsgd.rules.description import Rule, describe_rule, first_difference
+from hsgd.rules.transforms import Needs
 from hsgd.sites import tensor_io
 from hsgd.sites.site import Site, all_files
 from hsgd.sites.state import SharedState
@@ -61,10 +62,11 @@ def shared_state(
     level, outer = chains[0].level, chains[0].outer
     if len(chains) != level.fragments:
         raise ValueError(f"fragments={level.fragments} needs as many trained tensors")
-    if index.is_sharded and outer is not None and not outer.is_elementwise:
+    if index.is_sharded and chains[0].needs & {Needs.TENSOR, Needs.FRAGMENT}:
         raise ValueError(
-            f"{outer.name} may couple a tensor's values, so it would step each sharding in its own "
-            'way. Across sites, a sharded model needs "flat" or an elementwise outer optimizer'
+            f"{outer.name if outer else 'this rule'} may couple a tensor's values, so it would "
+            'step each sharding in its own way. Across sites, a sharded model needs "flat" or an '
+            "elementwise outer optimizer"
         )
     boxes = [
         [index.box(index.parameters[slot], chain.span.dtype) for slot in chain.span.tensors]

@@ -17,11 +17,9 @@ from hsgd.comm.store.store import Store
 from hsgd.rules.chain import Chain
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.mean import MEAN, MEAN_WITH_INFINITIES
-from hsgd.rules.storage import Storage
+from hsgd.rules.storage import HOST
 from hsgd.sites import tensor_io
 from hsgd.sites.tensor_io import Boxes, ByRole, Item, ShardBox
-
-_HOST = Storage("host", torch.device("cpu"))
 
 
 class RankPayload:
@@ -93,7 +91,7 @@ class RankPayload:
             return [*items.values()], None
         feedback, frozen = copy.deepcopy(chain.mean_feedback), frozen_in(parts)
         if feedback.residual is None and chain.level.compress:
-            feedback.init(chain.anchor.shape[1], chain.span.dtype, _HOST)
+            feedback.init(chain.anchor.shape[1], chain.span.dtype, HOST)
         # The parameters come first among the items, in the order in which the chain holds them.
         for position, (role, box, mean) in zip(chain.held, [*items.values()], strict=False):
             if box.size:

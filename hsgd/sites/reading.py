@@ -17,7 +17,7 @@ from hsgd.errors import CheckpointError, NoCheckpoint, SyncError
 from hsgd.replica.span import Span
 from hsgd.rules.chain import Chain
 from hsgd.rules.description import replaying_level
-from hsgd.rules.storage import Storage
+from hsgd.rules.storage import HOST
 from hsgd.schedule.level import Level
 from hsgd.sites import tensor_io
 from hsgd.sites.settings import Sites, open_store
@@ -25,7 +25,6 @@ from hsgd.sites.state import SharedState
 from hsgd.sites.tensor_io import ShardBox
 
 _TIMEOUT = 600.0
-_HOST = Storage("host", torch.device("cpu"))
 
 
 def open_run(where: Any, timeout: float = _TIMEOUT) -> tuple[Store, RunSpec]:
@@ -120,9 +119,9 @@ class _Reader:
         span = Span(model, range(len(model)))
         try:
             level = replaying_level(self._run.rule, fragment, [group for _, group, _ in places])
-            chain = Chain(level, span, _HOST)
+            chain = Chain(level, span, HOST)
         except (TypeError, ValueError, LookupError):
-            chain, self._can_replay = Chain(Level(1), span, _HOST), False
+            chain, self._can_replay = Chain(Level(1), span, HOST), False
         chain.matrices = [position for position, (*_, is_flat) in enumerate(places) if is_flat]
         slices = [slice(at, at + box.size) for at, box in zip(span.starts, boxes, strict=True)]
         chain.init(span.size, slices, held=range(len(boxes)))

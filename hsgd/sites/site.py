@@ -98,7 +98,7 @@ class Site:
         store, folder = self.store, documents.folder("data", next_round(record))
         prefix = self._prefix(folder, "state")
 
-        def all_files() -> list[File]:
+        def of_all_ranks() -> list[File]:
             files, began = self.upload(folder, "state", items), time.monotonic()
             items.clear()
             for rank in range(1, self._ranks):
@@ -116,7 +116,7 @@ class Site:
         if self.member is None:
             store.clock.spawn(write_share)
         else:
-            self.member.publish(record, all_files, kept_rounds)
+            self.member.publish(record, of_all_ranks, kept_rounds)
 
     def leave(self) -> None:
         """Tell the other sites not to wait for this one. A round in flight fails. Local."""

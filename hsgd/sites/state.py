@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -107,11 +108,12 @@ class SharedState:
             return []
         total = sum(box.size for _, box in held)
         size = max(int(total * bytes_each / _BYTES_FOR_A_SAMPLED_VALUE), _LEAST_SAMPLE)
-        start, items = count % -(-total // size) * size, []
+        stretches = math.ceil(total / size)
+        start, items = count % stretches * size, []
         for position, box in held:
             rows = (box.shape or (1,))[0]
             width = box.size // rows
-            low, high = max(start // width, 0), min(-(-(start + size) // width), rows)
+            low, high = max(start // width, 0), min(math.ceil((start + size) / width), rows)
             start -= box.size
             if low >= high:
                 continue

@@ -16,7 +16,7 @@ from hsgd.rules.transforms import Needs, Transform
 from tests.engine.option_runs import through_a_file
 from tests.helpers import flat, subgroup, wrap
 
-#: The first is more than one piece, and more than one chunk.
+#: The first is more than one chunk.
 SIZES, STEPS, PERIOD = (70_000, 130), 8, 2
 
 
@@ -57,7 +57,7 @@ def by_numpy(rate, eager):
 
     def stepped(gradient):
         smooth = (average + gradient) / 2
-        pieces = np.split(smooth, [2**16, SIZES[0]])
+        pieces = np.split(smooth, SIZES[:1])
         return anchor - rate * (
             np.concatenate([e - e.mean() for e in pieces]) + 0.1 * anchor
         ), smooth

@@ -5,6 +5,7 @@ import functools
 import tempfile
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -71,6 +72,11 @@ def group_among(sites):
     return next((g for g, site in zip(groups, sites, strict=True) if dist.get_rank() in site), None)
 
 
+#: A sample of the usual size would overwrite all of this model's state, and so hide a wrong step.
+short_samples = mock.patch("hsgd.sites.state._LEAST_SAMPLE", 1)
+
+
+@short_samples
 def as_sites(_, store, sites, levels, weights, restart_at):
     if (group := group_among(sites)) is None:
         return None
@@ -165,7 +171,7 @@ def test_a_site_that_is_not_finite_is_left_out_and_takes_the_result(case, sick, 
         optimizer.close()
         return np.stack(history)
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store, short_samples:
         got = np.stack(at_once(*(functools.partial(run, w) for w in range(len(weights)))), axis=1)
     assert_follows(got, healed_by_numpy(tree, weights, options, sick, sick_at))
 

@@ -128,3 +128,18 @@ def test_a_users_outer_optimizer_is_never_built_from_the_store(tmp_path):
     optimizer.close()
     with pytest.warns(UserWarning, match="own code"):
         assert_close(hsgd.load_mean(tmp_path), dict(model.state_dict()))
+
+
+def test_an_option_of_a_later_release_is_not_ignored(tmp_path):
+    with jobs(tmp_path, 1, [Level(1)], sites={"snapshot_after": 99}) as (job,):
+        job.train(1)
+    run = json.loads((tmp_path / "run.json").read_text())
+    for value in (None, 0.0):
+        run["rule"]["smoothing"] = value
+        (tmp_path / "run.json").write_text(json.dumps(run))
+        if value is None:
+            Job(tmp_path, "b", [Level(1)]).optimizer.close()
+    with pytest.raises(MismatchError, match=r"smoothing=0\.0.*upgrade hsgd"):
+        Job(tmp_path, "b", [Level(1)])
+    with pytest.warns(UserWarning, match="before round 0"):
+        hsgd.load_mean(tmp_path)
