@@ -161,9 +161,8 @@ def packing_of(attributes: Mapping[str, Any], dtype: np.dtype[Any], netcdf: bool
     if dtype.kind != "f" and stated and np.asarray(stated[0]).dtype.kind == "f":
         return replace(packing, valid_unpacked=(limits[0], limits[1]))
     if packing.unsigned:
-        limits = [
-            each % 2 ** (8 * dtype.itemsize) if math.isfinite(each) else each for each in limits
-        ]
+        modulus = 2 ** (8 * dtype.itemsize)
+        limits = [limit % modulus if math.isfinite(limit) else limit for limit in limits]
     elif dtype.kind == "f":
         with np.errstate(over="ignore"):
             limits = np.array(limits).astype(dtype).tolist()

@@ -17,14 +17,17 @@ from hsgd.data.variable import Coordinate, Coordinates
 
 @dataclass(frozen=True)
 class Description:
-    """What a trained model keeps of its data."""
+    """What a trained model keeps of its data.
+
+    Attributes:
+        classes: what the labels' file calls each class.
+    """
 
     names: list[str]
     means: NDArray[np.float64]
     deviations: NDArray[np.float64]
     fields: list[Field]
     coordinates: Coordinates
-    #: What the labels' file calls each class.
     classes: list[int]
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -62,15 +65,20 @@ class Description:
 
 @dataclass(frozen=True)
 class Cube(Description):
-    #: (channels, frames, height, width), memory-mapped. NaN where missing. Each channel has mean 0
-    #: and deviation 1 over the training part.
+    """A description with its values.
+
+    Attributes:
+        values: memory-mapped, of shape (channels, frames, height, width), with NaN where missing.
+            Each channel has mean 0 and deviation 1 over the training part.
+        labels: of shape (height, width), with classes from 1, and 0 where unknown.
+        notes: these tell the user what was taken for what.
+        doubt: why there are no labels, where the user must decide.
+    """
+
     values: NDArray[np.float32]
     missing_share: float = 0.0
-    #: (height, width): classes from 1, and 0 where unknown.
     labels: NDArray[np.int64] | None = None
-    #: What was taken for what.
     notes: list[str] = field(default_factory=list)
-    #: Why there are no labels, where the user must decide.
     doubt: str | None = None
 
     @property

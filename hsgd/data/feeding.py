@@ -35,9 +35,8 @@ class WindowReader:
         window = np.full((channels, height, width), np.nan, np.float32)
         for row, from_rows, to_rows in _spans(top, height, rows):
             for column, from_columns, to_columns in _spans(left, width, columns):
-                window[:, to_rows, to_columns] = self._tile(frame, row, column)[
-                    :, from_rows, from_columns
-                ]
+                tile = self._tile(frame, row, column)
+                window[:, to_rows, to_columns] = tile[:, from_rows, from_columns]
         return window
 
     def remembered(self, key: Hashable, make: Callable[[], Pixels]) -> Pixels:

@@ -20,15 +20,18 @@ _OF_THE_GRID = "h", "w", "latitude", "longitude", "crs"
 
 @dataclass(frozen=True)
 class Field:
-    """Consecutive channels that were one variable."""
+    """Consecutive channels that were one variable.
+
+    Attributes:
+        named: whether the name is the variable's own, and not merely its file's.
+        axes: the variable's axes, in the order in which they were stored.
+    """
 
     name: str
     count: int
-    #: The name is the variable's own, and not merely its file's.
     named: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
     levels: Coordinate | None = None
-    #: As they were stored.
     axes: str = ""
     bands: Sequence[str] = ()
 

@@ -33,13 +33,11 @@ def from_folder(folder: Path) -> LabelledImages:
     """Fashion-MNIST's IDX files, gzipped or not, or CIFAR-10's binary files."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
-    if any(folder.glob("data_batch_*.bin")):
-        training = _cifar(sorted(folder.glob("data_batch_*.bin")))
-        return LabelledImages("CIFAR-10", *training, *_cifar([folder / "test_batch.bin"]))
+    if batches := sorted(folder.glob("data_batch_*.bin")):
+        return LabelledImages("CIFAR-10", *_cifar(batches), *_cifar([folder / "test_batch.bin"]))
     if any(folder.glob("train-images*")):
-        return LabelledImages(
-            "Fashion-MNIST", *_idx_pair(folder, "train"), *_idx_pair(folder, "t10k")
-        )
+        training, test = _idx_pair(folder, "train"), _idx_pair(folder, "t10k")
+        return LabelledImages("Fashion-MNIST", *training, *test)
     raise DataError(
         f"{folder} holds neither train-images-idx3-ubyte (Fashion-MNIST) nor data_batch_1.bin "
         "(CIFAR-10's binary version; its Python version is a pickle, which we do not open)"
@@ -70,10 +68,8 @@ def _idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
     if len(content) < start or content[:4] != bytes([0, 0, 8, dimensions]):
         raise DataError(f"{path} is not an IDX file of bytes in {dimensions} dimensions")
     shape = struct.unpack(f">{dimensions}I", content[4:start])
-    if len(content) - start != math.prod(shape):
-        raise DataError(
-            f"{path} is truncated: it has {len(content) - start} bytes for shape {shape}"
-        )
+    if (size := len(content) - start) != math.prod(shape):
+        raise DataError(f"{path} is truncated: it has {size} bytes for shape {shape}")
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape).copy()
 
 

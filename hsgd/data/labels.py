@@ -25,18 +25,21 @@ class Doubt(DataError):
 
 @dataclass(frozen=True)
 class Labels:
-    #: (height, width): classes from 1, and 0 where unknown.
+    """The class of each pixel.
+
+    Attributes:
+        image: of shape (height, width), with classes from 1, and 0 where unknown.
+        values: what the file calls each class.
+    """
+
     image: NDArray[np.int64]
-    #: What the file calls each class.
     values: list[int]
 
 
 def candidates(found: Sequence[Variable], request: Request) -> list[Variable]:
-    if request.label_variable is not None:
-        if not (named := called(request.label_variable, found)):
-            raise DataError(
-                f"--label-variable {request.label_variable} is not among {listed(found)}"
-            )
+    if (name := request.label_variable) is not None:
+        if not (named := called(name, found)):
+            raise DataError(f"--label-variable {name} is not among {listed(found)}")
         found = named
     return [each for each in found if len(shape_of(each)) == 2]
 

@@ -17,20 +17,26 @@ _EVERYTHING = -math.inf, math.inf
 
 @dataclass(frozen=True)
 class Packing:
-    #: Those that the file names, and that ``--fill-value`` replaces.
+    """How a variable's values are stored.
+
+    Attributes:
+        fill_values: those that the file names, and that ``--fill-value`` replaces.
+        lasting_fill_values: NetCDF's, which mark unwritten cells too, and so hold beside
+            ``--fill-value``.
+        unwritten: what the format writes into cells that were given no value.
+        scale, offset: numbers, or arrays that broadcast to the variable's shape.
+        unsigned: whether signed integers stand for unsigned ones.
+        given: the user's fill value, which may be meant as stored or as unpacked.
+    """
+
     fill_values: tuple[float, ...] = ()
-    #: NetCDF's, which mark unwritten cells too, and so hold beside ``--fill-value``.
     lasting_fill_values: tuple[float, ...] = ()
-    #: What the format writes into cells that were given no value.
     unwritten: tuple[float, ...] = ()
-    #: Numbers, or arrays that broadcast to the variable's shape.
     scale: Any = 1.0
     offset: Any = 0.0
     valid_stored: tuple[float, float] = _EVERYTHING
     valid_unpacked: tuple[float, float] = _EVERYTHING
-    #: Signed integers stand for unsigned ones.
     unsigned: bool = False
-    #: The user's, which may be meant as stored or as unpacked.
     given: float | None = None
 
     def with_fill_value(self, given: float | None) -> Packing:

@@ -6,6 +6,7 @@ import logging.handlers
 import math
 import warnings
 from contextlib import suppress
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,8 @@ def envi_files(path: Path) -> list[Path]:
         ends = (end + packed for packed in ("", ".gz") for end in _ENVI_SUFFIXES)
         names = (path.stem + each for end in ends for each in (end, end.upper()))
         return [path, *[path.with_name(n) for n in names if path.with_name(n).is_file()][:1]]
-    headers = (
-        path.with_name(stem + end) for stem in (path.name, path.stem) for end in (".hdr", ".HDR")
-    )
+    stems = path.name, path.stem
+    headers = (path.with_name(stem + end) for stem in stems for end in (".hdr", ".HDR"))
     return [*[header for header in headers if header.is_file()][:1], path]
 
 
@@ -77,9 +77,7 @@ def open_tiff(path: Path, opening: Opening) -> list[Variable]:
     opening.resources.callback(tifffile.logger().removeHandler, complaints)
     with tifffile.TiffFile(path) as file:
         pages, series = list(file.pages), file.series[0]
-        ends = (
-            at + n for p in pages for at, n in zip(p.dataoffsets, p.databytecounts, strict=True)
-        )
+        ends = (end for page in pages for end in map(add, page.dataoffsets, page.databytecounts))
         if complaints.buffer or max(ends) > path.stat().st_size:
             raise unreadable(path, "it ends before its last band does")
         images = [page for page in pages if not page.is_mask and not page.is_reduced]
@@ -158,9 +156,8 @@ class _Bands:
 
     def _last_is_all_or_nothing(self) -> bool:
         """A fourth band is often marked as alpha by default, though it is infrared."""
-        sample = self._image.read(
-            self._image.count, out_shape=tuple(min(n, 512) for n in self._image.shape)
-        )
+        sample_shape = tuple(min(size, 512) for size in self._image.shape)
+        sample = self._image.read(self._image.count, out_shape=sample_shape)
         return bool(sample.any() and np.isin(sample, [0, 255, np.iinfo(self.dtype).max]).all())
 
     def __getitem__(self, index: tuple[slice, ...]) -> Any:

@@ -9,14 +9,17 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Request:
-    """The data flags of ``hsgd train`` and ``hsgd predict``."""
+    """The data flags of ``hsgd train`` and ``hsgd predict``.
+
+    Attributes:
+        select: named axes, each with the one index to take.
+    """
 
     paths: tuple[Path, ...]
     labels: Path | None = None
     variables: tuple[str, ...] = ()
     layout: str | None = None
     fill_value: float | None = None
-    #: Named axes, each with the one index to take.
     select: tuple[tuple[str, int], ...] = ()
     ignore_coordinates: bool = False
     label_variable: str | None = None
@@ -26,14 +29,17 @@ class Request:
 
 @dataclass
 class Opening:
-    """One reading of a request. Its arrays can be read until ``resources`` closes."""
+    """One reading of a request. Its arrays can be read until ``resources`` closes.
+
+    Attributes:
+        notes: these tell the user what was taken for what.
+        selected: the axes of ``request.select`` that a file had.
+    """
 
     request: Request
     scratch: Path
     resources: ExitStack
-    #: What was taken for what.
     notes: list[str] = field(default_factory=list)
-    #: The axes of ``request.select`` that a file had.
     selected: set[str] = field(default_factory=set)
 
     def note(self, text: str) -> None:

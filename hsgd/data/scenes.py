@@ -13,13 +13,11 @@ from hsgd.data.labels import Labels
 from hsgd.data.source import Source
 from hsgd.data.variable import Variable
 
+_NCARG_FOLDER = Path("/usr/share/ncarg/data/cdf")
 _STORM_FIELDS = ("P", "T", "U", "V", "U500", "V500")
 #: By name: the Debian package, and its files.
 WEATHER = {
-    "storm": (
-        "libncarg-data",
-        [Path(f"/usr/share/ncarg/data/cdf/{f}storm.cdf") for f in _STORM_FIELDS],
-    ),
+    "storm": ("libncarg-data", [_NCARG_FOLDER / f"{field}storm.cdf" for field in _STORM_FIELDS]),
     "winds": ("ferret-datasets", [Path("/usr/share/ferret-vis/data/monthly_navy_winds.cdf")]),
 }
 

@@ -25,7 +25,11 @@ _BLOCK_ELEMENTS = 2**21
 
 
 class Source:
-    """Arrays on one grid."""
+    """Arrays on one grid.
+
+    Attributes:
+        doubt: why there are no labels, where the user must decide.
+    """
 
     def __init__(self, variables: Sequence[Variable], opening: Opening | None = None) -> None:
         values = sum(math.prod(each.shape) for each in variables)
@@ -37,7 +41,6 @@ class Source:
         self.joined = Joined(variables, opening.note if opening else self.notes.append, by_position)
         self.shape = self.joined.shape
         self.labels: labels.Labels | None = None
-        #: Why there are no labels, where the user must decide.
         self.doubt: str | None = None
 
     @property

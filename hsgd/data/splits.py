@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from hsgd.errors import require_int, require_positive
 
 Indices = NDArray[np.int64]
+Groups = Sequence[Sequence[int]]
 
 
 def by_label(
@@ -40,11 +41,7 @@ def by_label(
 
 
 def group_iid(
-    labels: ArrayLike,
-    groups: Sequence[Sequence[int]],
-    classes_per_worker: int = 1,
-    *,
-    seed: int = 0,
+    labels: ArrayLike, groups: Groups, classes_per_worker: int = 1, *, seed: int = 0
 ) -> list[Indices]:
     """The shares of ``by_label``, dealt to the groups in turn, so that the groups are alike."""
     turns = {w: (at + 0.5) / len(group) for group in groups for at, w in enumerate(group)}
@@ -52,11 +49,7 @@ def group_iid(
 
 
 def group_non_iid(
-    labels: ArrayLike,
-    groups: Sequence[Sequence[int]],
-    classes_per_worker: int = 1,
-    *,
-    seed: int = 0,
+    labels: ArrayLike, groups: Groups, classes_per_worker: int = 1, *, seed: int = 0
 ) -> list[Indices]:
     """The same shares as ``group_iid``, but each group takes a run of them: the groups differ."""
     order = [worker for group in groups for worker in group]
@@ -79,11 +72,7 @@ def dirichlet(labels: ArrayLike, workers: int, alpha: float, *, seed: int = 0) -
 
 
 def _in_order(
-    labels: ArrayLike,
-    groups: Sequence[Sequence[int]],
-    order: Sequence[int],
-    classes_per_worker: int,
-    seed: int,
+    labels: ArrayLike, groups: Groups, order: Sequence[int], classes_per_worker: int, seed: int
 ) -> list[Indices]:
     listed = sorted(worker for group in groups for worker in group)
     if listed != list(range(len(listed))):

@@ -96,7 +96,11 @@ class Season:
 
 
 class Timeline:
-    """Frames with no coordinate, or at very uneven times, are counted instead."""
+    """Frames with no coordinate, or at very uneven times, are counted instead.
+
+    Attributes:
+        stretches: a number for each frame, which is equal for frames with no gap between them.
+    """
 
     def __init__(self, time: Coordinate | None, frames: int) -> None:
         steps = np.diff(time.values) if time is not None else np.zeros(0)
@@ -107,7 +111,6 @@ class Timeline:
         counted = self.coordinate is None
         self.times = np.arange(float(frames)) if self.coordinate is None else self.coordinate.values
         self.step = 1.0 if counted or not len(steps) else float(steps[even].mean())
-        #: By frame: equal where no gap lies between.
         self.stretches = np.zeros(frames, int) if counted else np.cumsum([0, *~even])
         self.scale = scale_of(self.coordinate)
         self._varies = not counted and len(steps) > 0 and np.ptp(steps[even]) > 0.9 * _DAY

@@ -32,22 +32,26 @@ Coordinates = dict[str, Coordinate]
 
 @dataclass(eq=False)
 class Variable:
-    """``array`` can be sliced like NumPy's, gives stored values, and may return masked arrays."""
+    """``array`` can be sliced like NumPy's, gives stored values, and may return masked arrays.
+
+    Attributes:
+        axes: a letter for each axis: time, channel, height, width, or "?" where the file does not
+            say.
+        chunks: the shape of the pieces that the file can read on their own.
+        dimensions: the axes' names, in formats that name arrays and axes.
+        attributes: its units and description.
+        bands: a raster's names for its channels, if each has one of its own.
+    """
 
     name: str
     array: Any
-    #: A letter for each axis: time, channel, height, width, or "?" where the file does not say.
     axes: str = ""
     packing: Packing = field(default_factory=Packing)
     coordinates: Coordinates = field(default_factory=dict, repr=False)
-    #: The shape of the pieces that the file can read on their own.
     chunks: Sequence[int] | None = None
-    #: The axes' names, in formats that name arrays and axes.
     dimensions: tuple[str, ...] = ()
-    #: Its units and description.
     attributes: dict[str, Any] = field(default_factory=dict)
     file: str = ""
-    #: A raster's names for its channels, if each has one of its own.
     bands: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -91,12 +95,11 @@ class Variable:
         for axis in order if column_major else reversed(order):
             grown = sizes[axis] * max(most_values // math.prod(sizes), 1)
             sizes[axis] = min(grown, self.shape[axis])
-        return itertools.product(
-            *(
-                [slice(start, min(start + size, extent)) for start in range(0, extent, size)]
-                for size, extent in zip(sizes, self.shape, strict=True)
-            )
+        slices_by_axis = (
+            [slice(start, min(start + size, extent)) for start in range(0, extent, size)]
+            for size, extent in zip(sizes, self.shape, strict=True)
         )
+        return itertools.product(*slices_by_axis)
 
 
 def listed(things: Sequence[object]) -> str:
