@@ -14,9 +14,14 @@ from torch import Tensor
 
 
 class Weights(NamedTuple):
-    #: (heads, dim / heads).
+    """The learned query, and the projections of the tokens.
+
+    Attributes:
+        query: its shape is (heads, dim / heads).
+        key, value: the shape of both is (heads, dim / heads, dim).
+    """
+
     query: Tensor
-    #: Both (heads, dim / heads, dim).
     key: Tensor
     value: Tensor
 
@@ -26,9 +31,15 @@ class Weights(NamedTuple):
 
 
 class Partial(NamedTuple):
-    #: (positions, heads, dim / heads): the values, weighted by the softmax over these channels.
+    """The attention over some of the channels.
+
+    Attributes:
+        values: weighted by the softmax over these channels, of shape (positions, heads, dim /
+            heads).
+        log_sum: the log of that softmax's denominator, of shape (positions, heads).
+    """
+
     values: Tensor
-    #: (positions, heads): the log of that softmax's denominator.
     log_sum: Tensor
 
 

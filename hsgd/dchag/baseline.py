@@ -15,9 +15,8 @@ class BaselineAggregator(nn.Module):
     def __init__(self, channels: int, patch_size: int, dim: int, heads: int) -> None:
         super().__init__()
         self.channels, self.patch_size, self.dim = channels, patch_size, dim
-        self.tokenizer = nn.Conv2d(
-            channels, channels * dim, patch_size, patch_size, groups=channels
-        )
+        outputs = channels * dim
+        self.tokenizer = nn.Conv2d(channels, outputs, patch_size, patch_size, groups=channels)
         self.channel_vectors = nn.Parameter(0.02 * torch.randn(channels, dim))
         self.query = nn.Parameter(0.02 * torch.randn(dim))
         self.attention = nn.MultiheadAttention(dim, heads, batch_first=True)

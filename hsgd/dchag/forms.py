@@ -19,6 +19,7 @@ from hsgd.dchag.attention import (
     tokenize,
 )
 from hsgd.dchag.folded import attend_folded
+from hsgd.dchag.head import to_patches
 
 Form = Literal["auto", "plain", "folded", "chunked"]
 
@@ -47,9 +48,8 @@ def cheaper_form(images: Tensor, tokenizer: Tensor, heads: int) -> Form:
     folded = rows * (4 * dim**2 + positions * (3 * dim + 4 * _ELEMENT_COST * heads))
     passes = 3 if _needs_chunks(images, tokenizer) else 2
     chunked = positions * dim * (passes * rows + 8 * heads + 6 * _ELEMENT_COST)
-    chunked += (
-        positions * dim * (3 * dim + 4 * _ELEMENT_COST * heads) // min(channels, _CHUNK_CHANNELS)
-    )
+    projecting = positions * dim * (3 * dim + 4 * _ELEMENT_COST * heads)
+    chunked += projecting // min(channels, _CHUNK_CHANNELS)
     return "folded" if folded <= chunked else "chunked"
 
 
@@ -59,9 +59,7 @@ def mix_linearly(images: Tensor, tokenizer: Tensor, shares: Tensor, form: Form) 
         return (shares[:, None, None] * tokenize(images, tokenizer)).sum(0)
     size, dim = patch_size(tokenizer), tokenizer.shape[2]
     weight, bias = (shares[:, None, None] * tokenizer).split([size * size, 1], dim=1)
-    batch, channels, height, width = images.shape
-    grid = images.reshape(batch, channels, height // size, size, width // size, size)
-    pixels = grid.permute(0, 2, 4, 1, 3, 5).reshape(-1, channels * size * size)
+    pixels = to_patches(images, size).flatten(2).flatten(0, 1)
     return F.linear(pixels, weight.reshape(-1, dim).T, bias.sum((0, 1)))
 
 

@@ -19,10 +19,8 @@ class ChannelHead(nn.Module):
     def __init__(self, layout: ChannelLayout, patch_size: int, dim: int) -> None:
         super().__init__()
         self.layout, self.patch_size = layout, patch_size
-        draws, shape = Draws(), (patch_size**2, dim)
-        self.weight = layout.by_channel(
-            shape, lambda c: draws.uniform(0.1 / math.sqrt(dim), shape, c)
-        )
+        draws, shape, bound = Draws(), (patch_size**2, dim), 0.1 / math.sqrt(dim)
+        self.weight = layout.by_channel(shape, lambda c: draws.uniform(bound, shape, c))
         self.bias = layout.by_channel(shape[:1], lambda _: torch.zeros(shape[0]))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -34,9 +32,8 @@ class ChannelHead(nn.Module):
         self, prediction: Tensor, target: Tensor, weights: Tensor | None = None
     ) -> Tensor:
         """Over all ranks' channels. NaN in ``target`` marks a missing value."""
-        total, weight = collectives.sum_over_ranks(
-            squared_error(prediction, target, weights), self.layout.group
-        )
+        own = squared_error(prediction, target, weights)
+        total, weight = collectives.sum_over_ranks(own, self.layout.group)
         return total / weight.detach().clamp(min=1e-12)
 
 
@@ -47,16 +44,14 @@ def squared_error(prediction: Tensor, target: Tensor, weights: Tensor | None = N
     if weights is None:
         known = (missing.numel() - missing.count_nonzero()).to(error.dtype)
         return torch.stack([error.square().sum(), known])
-    return torch.stack(
-        [(error.square() * weights).sum(), (~missing * weights).sum().to(error.dtype)]
-    )
+    known = (~missing * weights).sum().to(error.dtype)
+    return torch.stack([(error.square() * weights).sum(), known])
 
 
 def to_patches(images: Tensor, size: int) -> Tensor:
     """From (batch, channels, height, width) to the head's layout."""
-    grid = images.unflatten(2, (images.shape[2] // size, size)).unflatten(
-        4, (images.shape[3] // size, size)
-    )
+    rows, columns = images.shape[2] // size, images.shape[3] // size
+    grid = images.unflatten(2, (rows, size)).unflatten(4, (columns, size))
     return grid.permute(0, 2, 4, 1, 3, 5).flatten(4).flatten(1, 2)
 
 

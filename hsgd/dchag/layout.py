@@ -50,9 +50,8 @@ class ChannelLayout:
         self.widest = sizes[0]
         self.local_sizes = [sizes[partition] for partition in self.local_partitions]
         self._starts = [0, *accumulate(sizes)]
-        self.local_channels = slice(
-            self._starts[self.local_partitions.start], self._starts[self.local_partitions.stop]
-        )
+        own = self.local_partitions
+        self.local_channels = slice(self._starts[own.start], self._starts[own.stop])
 
     @property
     def group(self) -> dist.ProcessGroup | None:
@@ -68,11 +67,10 @@ class ChannelLayout:
         from torch.distributed.tensor import DTensor, Shard
 
         whole = torch.empty(self.partitions, *shape, device="meta")
-        return nn.Parameter(
-            DTensor.from_local(
-                local, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
-            )
+        sharded = DTensor.from_local(
+            local, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
         )
+        return nn.Parameter(sharded)
 
     def by_channel(self, shape: Sequence[int], draw: Callable[[int], Tensor]) -> nn.Parameter:
         """Shape (partitions, widest, *shape). A narrower partition leaves its last row unused."""

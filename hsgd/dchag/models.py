@@ -50,11 +50,16 @@ class Classifier(_Backbone):
 
 
 class Reconstruction(NamedTuple):
-    #: The mean squared error over the hidden patches of all ranks' channels.
+    """What a ``MaskedAutoencoder`` returns.
+
+    Attributes:
+        loss: the mean squared error over the hidden patches of all ranks' channels.
+        pixels: the prediction, of shape (batch, hidden patches, local channels, patch_size²).
+        hidden: which patches those are, of shape (batch, hidden patches).
+    """
+
     loss: Tensor
-    #: (batch, hidden patches, local channels, patch_size²).
     pixels: Tensor
-    #: (batch, hidden patches): which they are.
     hidden: Tensor
 
 
@@ -79,10 +84,8 @@ class MaskedAutoencoder(_Backbone):
             raise ValueError(f"cannot hide a share of {hidden_share} of {patches} patches")
         self.visible = min(max(round(patches * (1 - hidden_share)), 1), patches - 1)
         self.narrow, self.decoder = nn.Linear(encoder.dim, decoder.dim), decoder
-        self.blank, self.decoder_positions = (
-            nn.Parameter(0.02 * torch.randn(decoder.dim)),
-            _positions(grid, decoder.dim, self.position_scale),
-        )
+        self.blank = nn.Parameter(0.02 * torch.randn(decoder.dim))
+        self.decoder_positions = _positions(grid, decoder.dim, self.position_scale)
         self.head = _head_for(aggregator, decoder.dim)
         self.register_buffer("places", _places(grid), persistent=False)
 
@@ -98,9 +101,8 @@ class MaskedAutoencoder(_Backbone):
         encoded = self.narrow(self.encoder(tokens[image, shown]))
         # A blank starts from the visible patches near it. A small model would otherwise need
         # thousands of steps to find out which those are.
-        distances = (self.places[hidden].unsqueeze(2) - self.places[shown].unsqueeze(1)).norm(
-            dim=-1
-        )
+        offsets = self.places[hidden].unsqueeze(2) - self.places[shown].unsqueeze(1)
+        distances = offsets.norm(dim=-1)
         blanks = self.blank + (-1.5 * distances).softmax(-1).to(encoded.dtype) @ encoded
         sequence = torch.cat([encoded, blanks], dim=1)  # attention does not care for order
         decoded = self.decoder(sequence + self.decoder_positions[order])
@@ -147,6 +149,5 @@ def _places(grid: tuple[int, int]) -> Tensor:
 
 def _positions(grid: tuple[int, int], dim: int, scale: float) -> nn.Parameter:
     """Learned, but starting as waves over the grid, so that near patches begin alike."""
-    return nn.Parameter(
-        (_places(grid) @ (0.7 * torch.randn(2, dim)) + 2 * math.pi * torch.rand(dim)).sin() * scale
-    )
+    phases = _places(grid) @ (0.7 * torch.randn(2, dim)) + 2 * math.pi * torch.rand(dim)
+    return nn.Parameter(phases.sin() * scale)

@@ -88,16 +88,12 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
                 f"{name} has shape {shapes[0]} in the saved weights but {shapes[1]} in the model; "
                 "the architecture, `partitions` included, must be the same. Nothing was loaded"
             )
-    model.load_state_dict(
-        {
-            name: distribute_tensor(
-                state[name], each.device_mesh, each.placements, src_data_rank=None
-            )
-            if isinstance(each, DTensor)
-            else state[name]
-            for name, each in own.items()
-        }
-    )
+    parts = {name: state[name] for name in own}
+    for name, tensor in own.items():
+        if isinstance(tensor, DTensor):
+            mesh, placements = tensor.device_mesh, tensor.placements
+            parts[name] = distribute_tensor(state[name], mesh, placements, src_data_rank=None)
+    model.load_state_dict(parts)
 
 
 def _blocks(model: nn.Module) -> list[Block]:

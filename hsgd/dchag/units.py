@@ -82,11 +82,10 @@ class AttentionTier(nn.Module):
                 return draws.uniform(*spec, tier, partition)
 
             if layout is None:
-                setattr(
-                    self, name, nn.Parameter(draw(0).unsqueeze(0).to(torch.get_default_device()))
-                )
+                parameter = nn.Parameter(draw(0).unsqueeze(0).to(torch.get_default_device()))
             else:
-                setattr(self, name, layout.by_partition(stacked, draw))
+                parameter = layout.by_partition(stacked, draw)
+            setattr(self, name, parameter)
 
     def units(self) -> list[AttentionUnit]:
         """This rank's, by partition and then by node."""
