@@ -145,11 +145,9 @@ class TrainedModel:
                 f"with frames after the channels; got {values.shape}"
             )
         known = np.ma.filled(values * 1.0, np.nan) if np.ma.is_masked(values) else values.data
-        count = len(values)
-        plain = np.zeros(count), np.ones(count), [Field("", count)]
-        return Cube(
-            self.channel_names, *plain, {}, [], known[:, None] if known.ndim == 3 else known
-        )
+        count, frames = len(values), known[:, None] if known.ndim == 3 else known
+        means, deviations = np.zeros(count), np.ones(count)
+        return Cube(self.channel_names, means, deviations, [Field("", count)], {}, [], frames)
 
     @torch.no_grad()
     def _run(

@@ -36,12 +36,17 @@ class Forecasts:
 
 @dataclass(frozen=True)
 class Contents:
+    """All that a model file holds.
+
+    Attributes:
+        shape: the training data's (channels, frames, height, width).
+        reading: the suffix of the training files, and the data flags that they took.
+    """
+
     architecture: Architecture
     weights: Mapping[str, Tensor]
     data: Description
-    #: (channels, frames, height, width) of the training data.
     shape: tuple[int, ...]
-    #: The suffix of the training files, and the data flags that they took.
     reading: dict[str, Any]
     forecasts: Forecasts | None = None
 

@@ -23,11 +23,8 @@ def moments(
     trained, own = Timeline(model.data.coordinates.get("t"), model.shape[1]), view.cube.timeline
     season, ahead = forecasts.season, np.arange(forecasts.lead) + 1
     time = view.cube.coordinates.get("t") if date is None else _dated(date, trained)
-    if (
-        time is not None
-        and trained.coordinate is not None
-        and times.scale_of(time) == trained.scale
-    ):
+    same_scale = trained.coordinate is not None and times.scale_of(time) == trained.scale
+    if time is not None and same_scale:
         comparable = own.scale == trained.scale and len(own.times) > 1
         if comparable and not math.isclose(own.step, trained.step, rel_tol=0.12):
             raise DataError(

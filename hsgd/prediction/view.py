@@ -64,9 +64,8 @@ def _turned(model: Contents, cube: Cube, grid: Any) -> list[Indices]:
     for axis, size in zip("hw", cube.values.shape[2:], strict=True):
         both = [each[axis].values for each in (grid, cube.coordinates) if axis in each]
         directions = [np.median(np.diff(each)) for each in both if len(each) > 1]
-        found.append(
-            np.arange(size)[:: -1 if len(directions) == 2 and np.prod(directions) < 0 else 1]
-        )
+        opposed = len(directions) == 2 and np.prod(directions) < 0
+        found.append(np.arange(size)[:: -1 if opposed else 1])
     return found
 
 
@@ -105,9 +104,8 @@ def _channels(trained: Description, cube: Cube, by_position: bool) -> Indices:
     else:
         pairs = list(own.values())
     fields = zip(trained.fields, pairs, strict=True)
-    return np.concatenate(
-        [start + _levels(theirs, ours, by_position) for theirs, (start, ours) in fields]
-    )
+    parts = [start + _levels(theirs, ours, by_position) for theirs, (start, ours) in fields]
+    return np.concatenate(parts)
 
 
 def _spelt_alike(units: object) -> str:
