@@ -21,13 +21,16 @@ _FILL_VALUE = -9999
 
 @dataclass(frozen=True)
 class Forecast:
-    """Each value is for a kilowatt-hour, and holds from its time for one step."""
+    """Each value is for a kilowatt-hour, and holds from its time for one step.
 
-    #: In seconds since 1970.
+    Attributes:
+        times: these are in seconds since 1970.
+        note: this tells the user what was taken for what.
+    """
+
     times: NDArray[np.float64]
     values: NDArray[np.float64]
     unit: str = CARBON
-    #: What was taken for what.
     note: str = ""
 
     @property

@@ -50,12 +50,10 @@ class Pauses(Observer):
         if hours is None and signal is None:
             raise ValueError("Pauses needs hours, a signal, or both")
         self._run, self._clock = optimizer.run, clock
-        self._hours = (
-            hours if hours is None or isinstance(hours, Timetable) else Timetable.load(hours)
-        )
-        self._site = (
-            "" if self._hours is None else site_in(self._hours, site or self._run.site_name)
-        )
+        if hours is not None and not isinstance(hours, Timetable):
+            hours = Timetable.load(hours)
+        self._hours = hours
+        self._site = "" if hours is None else site_in(hours, site or self._run.site_name)
         is_file = isinstance(signal, str | os.PathLike)
         self._signal: Any = Path(signal).expanduser().absolute().exists if is_file else signal  # type: ignore[arg-type]
         self._has_run_out = False

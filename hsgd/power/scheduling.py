@@ -135,9 +135,8 @@ def plan_hours(
     hours = {name: _stretches(row, edges) for name, row in zip(sites, runs, strict=True)}
     at_once = float(costs[:, : solver.slots_at_once(speeds, work)].sum())
     notes = {name: each.note for name, each in found.items()}
-    return PlannedHours(
-        hours, float(costs[runs].sum()), at_once, units.pop(), gap, edges, rates, runs, notes
-    )
+    cost = float(costs[runs].sum())
+    return PlannedHours(hours, cost, at_once, units.pop(), gap, edges, rates, runs, notes)
 
 
 def _forecast_of(site: SiteForecast) -> Forecast:

@@ -102,7 +102,6 @@ def numbers_of(cells: Any) -> Any:
         text = text.str.replace(r"\.(?=\d{3}(\D|$))", "", regex=True).str.replace(",", ".")
     found = pd.to_numeric(text.str.replace(",", ""), errors="coerce").astype(float)
     if (bad := ~(found.abs() < 1e12)).any():
-        raise ValueError(
-            f"line {bad.idxmax()} has {given[bad.idxmax()][:40]!r}, which is no number"
-        )
+        line = bad.idxmax()
+        raise ValueError(f"line {line} has {given[line][:40]!r}, which is no number")
     return found.reindex(cells.index)

@@ -41,9 +41,8 @@ def names_values(title: str) -> bool:
 def names_ends(title: str) -> bool:
     """Whether a value's time is the end of its period."""
     title = _words(title)
-    return bool(re.search(r"\b(end(e|ing)?|bis|to)\b", title)) and not re.search(
-        r"\b(start|begin|von|from)", title
-    )
+    names_start = re.search(r"\b(start|begin|von|from)", title)
+    return bool(re.search(r"\b(end(e|ing)?|bis|to)\b", title)) and not names_start
 
 
 def names_issue(title: str) -> bool:
