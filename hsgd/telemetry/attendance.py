@@ -15,17 +15,21 @@ _LATE_SHARE, _LEAST_LATE = 0.25, 0.5
 
 
 class Attendance(NamedTuple):
-    #: The first and the last.
+    """Which sites took part in the rounds that one site has seen.
+
+    Attributes:
+        rounds: the numbers of the first round and the last.
+        states: the worst state, by site and stretch of rounds.
+    """
+
     rounds: tuple[int, int]
-    #: By site and stretch of rounds, the worst state.
     states: Any
     rows: list[list[object]]
 
 
 def attendance_of(run: RunLog) -> Attendance | None:
-    records = sorted(
-        {e["round"]: e for e in run.events("sites")}.values(), key=lambda e: e["round"]
-    )
+    by_round = {record["round"]: record for record in run.events("sites")}
+    records = [by_round[number] for number in sorted(by_round)]
     if not records:
         return None
     rounds = np.array([each["round"] for each in records])
@@ -42,9 +46,8 @@ def attendance_of(run: RunLog) -> Attendance | None:
         changes = np.flatnonzero(np.diff(present)) + 1
         events = [f"{'joined' if present[e] else 'left'} in round {rounds[e]}" for e in changes]
         events += [f"refused: {e['refused'][site]}" for e in records if site in e["refused"]][-1:]
-        told = "; ".join(
-            ["\N{HORIZONTAL ELLIPSIS}"] * (len(events) > _MOST_EVENTS) + events[-_MOST_EVENTS:]
-        )
+        omitted = ["\N{HORIZONTAL ELLIPSIS}"] * (len(events) > _MOST_EVENTS)
+        told = "; ".join(omitted + events[-_MOST_EVENTS:])
         worst = f"{np.nan_to_num(lateness).max():.1f}"
         rows.append([at + 1, site, f"{present.sum():,}", f"{late.sum():,}", worst, told])
     return Attendance((int(rounds[0]), int(rounds[-1])), states, rows)

@@ -53,10 +53,8 @@ def timeline(workers: Sequence[int], phases: Table, last_step: int, named: set[i
     tops = 0.86 * shares.cumsum(2)
     for row, top in enumerate(tops):
         base = row + 0.43
-        for phase in reversed(range(len(PHASE_COLOURS))):
-            axes.stairs(
-                base - top[:, phase], edges, baseline=base, fill=True, color=PHASE_COLOURS[phase]
-            )
+        for phase, colour in reversed(list(enumerate(PHASE_COLOURS))):
+            axes.stairs(base - top[:, phase], edges, baseline=base, fill=True, color=colour)
     labels = [f"{'straggler: ' if each in named else ''}worker {each}" for each in workers]
     axes.set_yticks(range(len(workers)), labels)
     for worker, label in zip(workers, axes.get_yticklabels(), strict=True):
@@ -70,10 +68,8 @@ def timeline(workers: Sequence[int], phases: Table, last_step: int, named: set[i
 def attendance(rounds: tuple[int, int], states: Any) -> bytes:
     """A row for each site, by its number, of indices into ``SITE_COLOURS``."""
     figure = Figure(figsize=(10.8, 0.6 + 0.3 * len(states)), layout="constrained")
-    axes, edges = (
-        figure.subplots(),
-        np.linspace(rounds[0] - 0.5, rounds[1] + 0.5, states.shape[1] + 1),
-    )
+    axes = figure.subplots()
+    edges = np.linspace(rounds[0] - 0.5, rounds[1] + 0.5, states.shape[1] + 1)
     for row, own in enumerate(states, 1):
         for state, colour in enumerate(SITE_COLOURS):
             tops = row + 0.4 - 0.8 * (own == state)

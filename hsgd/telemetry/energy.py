@@ -60,10 +60,8 @@ def _nvml(device: torch.device) -> Meter | None:
         pynvml.nvmlInit()
         uuid = torch.cuda.get_device_properties(device).uuid  # NVML numbers its devices differently
         handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-        return Meter(
-            "NVML",
-            _Counter(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3).joules,
-        )
+        counter = _Counter(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3)
+        return Meter("NVML", counter.joules)
     return None
 
 

@@ -18,18 +18,23 @@ _SLOW_THROUGHOUT, _SLOW_FOR_A_WHILE = 1.2, 2.0
 
 @dataclass(frozen=True)
 class Totals:
-    """Over all ranks. Figures that were not measured are 0."""
+    """Over all ranks. Figures that were not measured are 0.
+
+    Attributes:
+        phases: the seconds of each phase.
+        rounds, sent: the first worker's rounds, and the bytes sent, by level with the innermost
+            first.
+        evaluation: the bytes beside those, for ``averaged()`` and measurements. Logs of earlier
+            releases do not tell.
+        paused: the seconds spent in pauses.
+    """
 
     steps: int
     seconds: float
-    #: The seconds of each phase.
     phases: list[float]
-    #: By level, innermost first. Rounds are the first worker's.
     rounds: list[int]
     sent: list[int]
-    #: Beside those, for ``averaged()`` and measurements. Logs of earlier releases do not tell.
     evaluation: int
-    #: Seconds.
     paused: float
     flops: float
     joules: float

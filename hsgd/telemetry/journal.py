@@ -31,7 +31,11 @@ _VALUES = '{"event":"values","step":%d,"seconds":%.3f,"values":{%s}}\n'
 
 
 class Journal:
-    """The log is opened with its first record, so that a checkpoint may be loaded until then."""
+    """The log is opened with its first record, so that a checkpoint may be loaded until then.
+
+    Attributes:
+        about: the fields of the first record.
+    """
 
     def __init__(
         self, run: ObservedRun, directory: Path | None, tensorboard: bool, about: dict[str, Any]
@@ -40,7 +44,6 @@ class Journal:
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         self._name, self._leads = log_name(rank), run.local_workers[0] == 0
         values, size = size_of(run.replicas)
-        #: The fields of the first record.
         self.about = about | {
             "worker": run.local_workers[0],
             "workers": run.hierarchy.workers,
@@ -74,9 +77,8 @@ class Journal:
     def write_steps(self, laps: list[Any], values: list[tuple[float, int, dict[str, Any]]]) -> None:
         def write(log: RunLog) -> None:
             lines = [_STEP % (step, now - log.started, *phases) for step, now, *phases in laps]
-            lines += [
-                _VALUES % (step, now - log.started, _json(each)) for now, step, each in numbers
-            ]
+            for now, step, figures in numbers:
+                lines.append(_VALUES % (step, now - log.started, _json(figures)))
             log.write_lines(lines)
 
         if self._directory is None or not (laps or values):

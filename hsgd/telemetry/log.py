@@ -24,11 +24,14 @@ def log_name(rank: int) -> str:
 
 
 class RunLog:
-    """Writes at once, so that a killed run keeps all but perhaps its last line."""
+    """Writes at once, so that a killed run keeps all but perhaps its last line.
+
+    Attributes:
+        started: the ``time.perf_counter()`` at which ``seconds`` is 0.
+    """
 
     def __init__(self, path: Path, *, resume_at: int | None = None, **run: Any) -> None:
         """With ``resume_at``, a step, an existing log is carried on. At 0 a new run follows."""
-        #: The ``time.perf_counter()`` at which ``seconds`` is 0.
         self.started = time.perf_counter()
         whole_lines = 0
         if resume_at is not None and path.exists():

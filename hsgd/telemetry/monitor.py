@@ -42,6 +42,10 @@ class Monitor(Observer):
         carbon_intensity: grams of CO2 for a kilowatt-hour.
         tensorboard: write its event files to ``directory`` too.
 
+    Attributes:
+        journal: this takes further events for the log.
+        sample: the newest measurement of divergence and noise.
+
     >>> import torch, hsgd
     >>> model = torch.nn.Linear(4, 1)
     >>> optimizer = hsgd.HSGD(torch.optim.SGD(model.parameters()), [hsgd.Level(2)], model=model)
@@ -78,16 +82,13 @@ class Monitor(Observer):
             self._sampler = DivergenceSampler(run, every)
         device, self._intensity = run.device, carbon_intensity
         watts = None if watts is None else require_positive("watts", watts)
-        self._meter = energy.find_meter(
-            device, watts, _ranks_on_this_machine(run), lambda: run.stopwatch.paused
-        )
+        neighbours = _ranks_on_this_machine(run)
+        self._meter = energy.find_meter(device, watts, neighbours, lambda: run.stopwatch.paused)
         about = {"energy": self._meter and self._meter.source, "carbon_intensity": carbon_intensity}
         folder = None if directory is None else Path(directory).expanduser()
-        #: Takes further events for the log.
         self.journal = Journal(run, folder, tensorboard, about)
         self._autopilot, self._decisions_seen = optimizer.autopilot, 0
 
-        #: The newest measurement of divergence and noise.
         self.sample: Sample | None = None
         self._laps: list[tuple[Any, ...]] = []
         self._values: list[tuple[float, int, dict[str, Any]]] = []
@@ -197,9 +198,8 @@ class Monitor(Observer):
     def _close_log(self) -> None:
         if self in self._run.observers:
             self.flush()
-            self._run.observers[:] = [
-                each for each in self._run.observers if each not in (self, self._sampler)
-            ]
+            observers = self._run.observers
+            observers[:] = [other for other in observers if other not in (self, self._sampler)]
             self.journal.close()
 
     def _collect(self) -> None:

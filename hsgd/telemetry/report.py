@@ -49,11 +49,8 @@ def render(runs: Sequence[RunLog], advise: Callable[[RunLog], Advice] = lambda _
 def _verdict(run: RunLog, advice: Advice) -> str:
     totals = totals_of(run)
     limit, evidence = verdict.limit(run, totals)
-    lines = [
-        Html(f"{tag('b', limit)} {escaped(evidence)}"),
-        verdict.saving(run, totals, advice),
-        advice.text,
-    ]
+    finding = Html(f"{tag('b', limit)} {escaped(evidence)}")
+    lines = [finding, verdict.saving(run, totals, advice), advice.text]
     code = tag("pre", advice.code) if advice.code else ""
     return "".join(tag("p", each) for each in lines if each) + code
 
@@ -61,10 +58,8 @@ def _verdict(run: RunLog, advice: Advice) -> str:
 def _overview(runs: Sequence[RunLog]) -> Iterator[str]:
     columns = [_facts(run, totals_of(run)) for run in runs]
     names = dict.fromkeys(name for each in sorted(columns, key=len)[::-1] for name in each)
-    yield table(
-        ["", *(_named(number, run) for number, run in enumerate(runs))],
-        ([name, *(each.get(name, _NONE) for each in columns)] for name in names),
-    )
+    rows = ([name, *(facts.get(name, _NONE) for facts in columns)] for name in names)
+    yield table(["", *(_named(number, run) for number, run in enumerate(runs))], rows)
     meanings = {
         "traffic, level 0": "Level 0 is the innermost.",
         "useful FLOPs": "Useful FLOPs are those of matrix products, convolutions and attention, in "
@@ -172,20 +167,17 @@ def _workers(run: RunLog) -> Iterator[str]:
     named = [each.worker for each in slow]
     shown = sorted(list(dict.fromkeys([*named, *workers]))[:_MOST_WORKERS])
     last = int(max(each.steps[:, 0].max() for each in workers.values()))
-    phases = np.stack(
-        [binned(workers[w].steps, last, min(max(last, 1), 200))[:, 2:] for w in shown]
-    )
+    bins = min(max(last, 1), 200)
+    phases = np.stack([binned(workers[w].steps, last, bins)[:, 2:] for w in shown])
     yield tag("h3", "Utilisation: each worker's share of time")
     yield legend(swatch(*each) for each in zip(charts.PHASE_COLOURS, _PHASES, strict=True))
     yield image("utilisation timeline", charts.timeline(shown, phases, max(last, 1), set(named)))
-    yield table(
-        ["worker", "host", "steps", *(f"{name}, ms a step" for name in _PHASES)],
-        (
-            [w, workers[w].about.get("host", _NONE), f"{len(workers[w].steps):,}"]
-            + [f"{1e3 * each:,.2f}" for each in workers[w].steps[:, 2:].mean(0)]
-            for w in shown
-        ),
+    rows = (
+        [w, workers[w].about.get("host", _NONE), f"{len(workers[w].steps):,}"]
+        + [f"{1e3 * seconds:,.2f}" for seconds in workers[w].steps[:, 2:].mean(0)]
+        for w in shown
     )
+    yield table(["worker", "host", "steps", *(f"{name}, ms a step" for name in _PHASES)], rows)
     if len(shown) < len(workers):
         yield note(f"{len(shown)} of {len(workers):,} workers are shown, stragglers first.")
 

@@ -27,13 +27,19 @@ _LOG_NAME = re.compile(r"log(?:-(\d+))?\.jsonl")
 
 @dataclass
 class RankLog:
-    #: The first record, and those of restarts.
+    """One rank's log.
+
+    Attributes:
+        starts: the first record, and those of restarts.
+        steps: rows of step, seconds and the phases.
+        curves: rows of step, seconds and value, by the curve's name.
+        events: all other records, by event. "usage" includes that of steps that were lost, since it
+            was spent.
+    """
+
     starts: list[Record]
-    #: Rows of step, seconds and the phases.
     steps: Table
-    #: By name, rows of step, seconds and value.
     curves: dict[str, Table]
-    #: All other records, by event. "usage" includes that of steps that were lost: it was spent.
     events: dict[str, list[Record]]
 
     @property

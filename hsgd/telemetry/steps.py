@@ -21,10 +21,13 @@ _COUNTED_STEPS = 2, 3
 
 
 class StepClock:
-    """Unless told by ``batches``, it takes the time before the first forward pass for data."""
+    """Unless told by ``batches``, it takes the time before the first forward pass for data.
+
+    Attributes:
+        flops: those of one step, or ``None`` until they are known.
+    """
 
     def __init__(self, stopwatch: Stopwatch, model: nn.Module | None, flops: float | bool) -> None:
-        #: Of one step; ``None`` until known.
         self.flops = None if isinstance(flops, bool) else flops
         self._stopwatch, self._steps, self._data = stopwatch, 0, 0.0
         self._told = self._computing = self._hears_forward = False
