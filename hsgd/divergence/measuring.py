@@ -28,9 +28,8 @@ def measure(
     the noise and the divergence without it. Of three, the last two give the noise alone.
     """
     step, hierarchy, weights = run.steps, run.hierarchy, run.weights
-    with run.measuring(
-        Header(operation, step, layout, step if samples is None else None)
-    ) as workers:
+    header = Header(operation, step, layout, step if samples is None else None)
+    with run.measuring(header) as workers:
         if workers.anyone_finished or not samples:
             return None
         rows = _empty_rows(run)

@@ -24,18 +24,27 @@ _GROWTH = 3
 
 
 class Sample(NamedTuple):
-    #: With minibatch noise in it.
+    """One measurement.
+
+    Attributes:
+        divergence: this has minibatch noise in it.
+        noise: half the squared difference between a worker's successive gradients, which is a
+            little too high.
+    """
+
     divergence: Divergence
-    #: Half the squared difference between a worker's successive gradients: a little too high.
     noise: float
 
 
 class DivergenceSampler(Observer):
-    """Sketches a few gradients after a global round, and compares the workers at a later one."""
+    """Sketches a few gradients after a global round, and compares the workers at a later one.
+
+    Attributes:
+        fresh: the measurements that the owner has not taken yet.
+    """
 
     def __init__(self, run: ObservedRun, every: int) -> None:
         self._run, self.every = run, every
-        #: The measurements that the owner has not taken yet.
         self.fresh: list[Sample] = []
         #: The step after which the sketches begin; ``None`` between measurements.
         self._since: int | None = None

@@ -18,13 +18,16 @@ class Divergence:
     ``levels[l]`` is the weighted mean, over workers, of the squared distance between the mean of
     a worker's group one level further in (at level 0, its own value) and that of its level-l
     group. ``groups[l][i]`` is the same mean over the workers of that level's group i alone.
+
+    Attributes:
+        step: how many steps had been taken.
+        noise_variance: the variance of one minibatch gradient, where it was measured or stated, and
+            subtracted.
     """
 
-    #: How many steps had been taken.
     step: int
     levels: tuple[float, ...]
     groups: tuple[tuple[float, ...], ...]
-    #: The variance of one minibatch gradient, where it was measured or stated, and subtracted.
     noise_variance: float | None = None
 
     @property
