@@ -101,9 +101,8 @@ def read_frozen(
 ) -> dict[str, Any]:
     if (entry := manifest["files"][name].get("frozen")) is None:
         return {}
-    return _read(frozen_path((folder / entry["folder"]).resolve(), entry), entry, (), mapped)[
-        "model"
-    ]
+    path = frozen_path((folder / entry["folder"]).resolve(), entry)
+    return _read(path, entry, (), mapped)["model"]
 
 
 def verify(path: Path, entry: Mapping[str, Any]) -> None:
@@ -129,11 +128,8 @@ def _read(
                 # What lasts is copied, since a mapped file could be changed under a run.
                 return file.get_tensor(key) if mapped else file.get_tensor(key).clone()
 
-            return {
-                part: unpack(each, read)
-                for part, each in tree.items()
-                if part in parts or not parts
-            }
+            wanted = {part: node for part, node in tree.items() if part in parts or not parts}
+            return {part: unpack(node, read) for part, node in wanted.items()}
     except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise _damaged(path, f"it cannot be read: {error!r}") from error
 

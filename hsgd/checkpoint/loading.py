@@ -41,10 +41,9 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -
         return team.together(job, "loading", live.optimizer.steps)
 
     def look() -> tuple[str, Any] | None:
-        found = folder.newest(root)
-        return (
-            None if found is None else (str(found.relative_to(root)), folder.read_manifest(found))
-        )
+        if (found := folder.newest(root)) is None:
+            return None
+        return str(found.relative_to(root)), folder.read_manifest(found)
 
     # A manifest on any host proves that all ranks' files were written.
     seen = together(look)
@@ -52,10 +51,8 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -
         raise folder.no_checkpoint(root)
     newest, manifest = max(filter(None, seen), key=lambda each: (len(each[0]), each[0]))
     path, name = root / newest, folder.file_name(team.worker, team.shard)
-    saved_layout, changed = (
-        manifest["files"].get(name, {}).get("layout"),
-        "given_levels" in manifest,
-    )
+    saved_layout = manifest["files"].get(name, {}).get("layout")
+    changed = "given_levels" in manifest
     fits = together(lambda: saved_layout == live.layout(changed))
     changes = _changes(manifest, live, all(fits) and len(fits) == len(manifest["files"]))
     if not changes:

@@ -45,9 +45,8 @@ def mean_of(path: Path, manifest: folder.Manifest, *parts: str) -> dict[str, Any
         if mean is None:
             mean, first_keys, rules = own, keys, own.get("buffers", {})
             dtypes = _dtypes_of(mean)
-            unaveraged = {
-                name: copy.deepcopy(mean["model"][name]) for name in rules.get("first", ())
-            }
+            names_to_keep = rules.get("first", ())
+            unaveraged = {name: copy.deepcopy(mean["model"][name]) for name in names_to_keep}
         else:
             for part in mean.keys() & own.keys() - {"extra"}:
                 mean[part] = _towards(mean[part], own[part], weight / total)
@@ -70,9 +69,8 @@ def _whole(shards: list[Any]) -> Any:
             whole[region(piece)] = piece.values
         return whole
     if isinstance(first, dict) and first and all(isinstance(each, dict) for each in shards):
-        return type(first)(
-            {key: _whole([s.pop(key) for s in shards if key in s]) for key in list(first)}
-        )
+        merged = {key: _whole([s.pop(key) for s in shards if key in s]) for key in list(first)}
+        return type(first)(merged)
     return first
 
 

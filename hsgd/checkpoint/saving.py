@@ -165,13 +165,8 @@ class _Writer:
                 self._claim()
             begun, done = folder.numbers(self._directory), folder.finished(self._directory)
             lacking = self.team.frozen.lacks(self._place, self._key)
-            return (
-                self._step,
-                max(begun, default=0),
-                max(done, default=0),
-                lacking,
-                secrets.token_hex(8),
-            )
+            drawn = secrets.token_hex(8)
+            return self._step, max(begun, default=0), max(done, default=0), lacking, drawn
 
         steps, begun, done, lacking, drawn = zip(*self._together(look), strict=True)
         self.team.run_id = drawn[0] if self.team.run_id is None else self.team.run_id
@@ -201,9 +196,8 @@ class _Writer:
         with contextlib.suppress(OSError, CheckpointError):
             done = folder.finished(self._directory)
             foreign = [each for each in done if self._is_foreign(each)]
-            kept = [each for each in done if each not in foreign][
-                -self._keep if self._keep else 0 :
-            ]
+            own = [number for number in done if number not in foreign]
+            kept = own[-self._keep :] if self._keep else own
             for number in folder.numbers(self._directory):
                 if number < kept[0] and number not in foreign:
                     folder.remove(self._directory, number)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -154,10 +155,8 @@ class LiveState:
                     state[key] = value.to(loaded.device)
 
     def _fitted_optimizer(self, saved: dict[str, Any]) -> dict[str, Any]:
-        theirs, ours = (
-            [len(group["params"]) for group in each]
-            for each in (saved["param_groups"], self.optimizer.param_groups)
-        )
+        theirs = [len(group["params"]) for group in saved["param_groups"]]
+        ours = [len(group["params"]) for group in self.optimizer.param_groups]
         if theirs != ours:
             raise CheckpointError(
                 f"the checkpoint's optimizer has groups of {theirs} parameters, but this one {ours}"
@@ -172,9 +171,8 @@ class LiveState:
 
         def placed(at: int | str, state: Any) -> Any:
             like = self._parameters[at] if isinstance(at, int) else None
-            return tree_map(
-                lambda v: _placed(v, like), state, is_leaf=lambda v: isinstance(v, Piece)
-            )
+            place = functools.partial(_placed, like=like)
+            return tree_map(place, state, is_leaf=lambda value: isinstance(value, Piece))
 
         state = {at: placed(at, each) for at, each in saved["state"].items()}
         return {key: value for key, value in saved.items() if key != "kind"} | {"state": state}
@@ -217,8 +215,7 @@ def _placed(value: Any, like: Any) -> Any:
     if isinstance(value, Piece):
         values = value.values
     elif is_dtensor(like) and isinstance(value, Tensor) and value.shape == like.shape:
-        own = piece_of(like)
-        values = value[region(own)]
+        values = value[region(piece_of(like))]
     else:
         return value
     result = torch.empty_like(like, dtype=values.dtype, requires_grad=False)

@@ -44,6 +44,10 @@ class StopSignal(Observer):
         process_group: the ranks that stop together; by default, all.
         signals: which to catch.
         patience: how long to wait for the others' answers, before ``SyncError``.
+
+    Attributes:
+        signal: once they have agreed, the signal that came first. It is 0 after ``request()``.
+        cut_short: whether the last ``finish()`` was joined by workers that had data left.
     """
 
     def __init__(
@@ -57,9 +61,7 @@ class StopSignal(Observer):
         self._optimizer, self._signals = front_end_of(optimizer), signals
         self._group = process_group or (dist.group.WORLD if dist.is_initialized() else None)
         self._patience = patience.total_seconds()
-        #: Once agreed, the signal that came first; 0 after ``request()``.
         self.signal = 0
-        #: Whether the last ``finish()`` was joined by workers that had data left.
         self.cut_short = False
         self._requested_at: float | None = None
         self._lock, self._leaving = threading.Lock(), threading.Event()

@@ -32,7 +32,14 @@ def team_of(optimizer: Any) -> Team:
 
 
 class Team:
-    """It has connections of its own, so that a save can run in the background."""
+    """It has connections of its own, so that a save can run in the background.
+
+    Attributes:
+        run_id: what marks this run's checkpoints. It is drawn at the first save, or taken from a
+            checkpoint that is loaded.
+        claim: this is held on the folder that it last saved to.
+        running: a function that waits for the last save.
+    """
 
     def __init__(self, run: CheckpointedRun) -> None:
         groups = run.replicas.shard_groups()
@@ -40,12 +47,9 @@ class Team:
         self.name = f"worker {self.worker}" + (f", shard {self.shard}" if groups else "")
         self._workers = run.hierarchy.workers
         self.frozen = FrozenStore()
-        #: What marks this run's checkpoints: drawn at its first save, or taken from one it loads.
         self.run_id: str | None = None
-        #: On the folder that it last saved to.
         self.claim: Claim | None = None
         self.has_warned = False
-        #: Waits for the last save.
         self.running: Callable[[], object] | None = None
         connections = run.connect(f"the first save or load, at step {run.steps},")
         self._control = ControlGroup(connections, [self.worker, *self.shard])
@@ -76,16 +80,11 @@ class Team:
             return None
 
         tree, forms = self.together(described, what, step)[0]
-        tensors = (
-            packer.tensors
-            if made
-            else {
-                name: torch.empty(
-                    shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu"
-                )
-                for name, (dtype, shape) in forms.items()
-            }
-        )
+        tensors = packer.tensors
+        if not made:
+            for name, (dtype_name, shape) in forms.items():
+                dtype = getattr(torch, dtype_name.removeprefix("torch."))
+                tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
         if self._workers > 1:
             self._control.pass_down(tensors.values(), what, step)
         return made[0] if made else unpack(tree, tensors.__getitem__)

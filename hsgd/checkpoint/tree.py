@@ -18,12 +18,15 @@ from hsgd.replica.tensors import as_real, is_dtensor, local_view, plain_parts
 
 
 class Piece(NamedTuple):
-    """One rank's part of a DTensor."""
+    """One rank's part of a DTensor.
+
+    Attributes:
+        sharded: for each dimension of the mesh, the dimension that it shards, if any.
+    """
 
     values: Tensor
     shape: list[int]
     offsets: list[int]
-    #: For each dimension of the mesh, the dimension that it shards, if any.
     sharded: list[int | None]
 
 
@@ -70,9 +73,8 @@ class Packer:
             return {kind: [[self.pack(k, path), self.pack(v, f"{path}/{k}")] for k, v in pairs]}
         if isinstance(value, list | tuple | set):
             items = [self.pack(each, f"{path}/{at}") for at, each in enumerate(value)]
-            return next(
-                ({n: items} for n, t in _COLLECTIONS.items() if isinstance(value, t)), items
-            )
+            tagged = ({name: items} for name, t in _COLLECTIONS.items() if isinstance(value, t))
+            return next(tagged, items)
         raise TypeError(
             f"{path} is a {type(value).__name__}, but a checkpoint holds only tensors, arrays, "
             "numbers, strings, bytes, paths and containers of them, such as a state_dict()"
