@@ -102,9 +102,8 @@ def with_channels_last(batch: Any) -> Any:
     images, targets = batch
     if not isinstance(images, Tensor) or images.dim() != 5:
         return batch
-    return images.movedim(2, -1).clone(memory_format=torch.contiguous_format).movedim(
-        -1, 2
-    ), targets
+    laid_out = images.movedim(2, -1).clone(memory_format=torch.contiguous_format)
+    return laid_out.movedim(-1, 2), targets
 
 
 def _takes_channels_last(model: nn.Module, loss_fn: LossFunction, batch: Any) -> bool:

@@ -50,9 +50,8 @@ class Optimizers:
         for worker, model in enumerate(self._stack.models):
             own = _made(self._make, model)
             self.by_worker.append(own)
-            for stacked, parameter in zip(
-                parameters_of(self.lead), parameters_of(own), strict=True
-            ):
+            pairs = zip(parameters_of(self.lead), parameters_of(own), strict=True)
+            for stacked, parameter in pairs:
                 if self.stacked and stacked in self.lead.state:
                     state = self.lead.state[stacked].items()
                     own.state[parameter] = {key: _row(value, worker) for key, value in state}
@@ -73,9 +72,8 @@ class Optimizers:
         for worker, learner in enumerate(self.learners()):
             own = learner.optimizer
             if not self._stack.gradients_by_worker:
-                for stacked, mine in zip(
-                    self._stack.parameters.values(), parameters_of(own), strict=True
-                ):
+                pairs = zip(self._stack.parameters.values(), parameters_of(own), strict=True)
+                for stacked, mine in pairs:
                     mine.grad = None if stacked.grad is None else stacked.grad[worker].clone()
             with corrected(learner):
                 own.step()
@@ -115,10 +113,9 @@ class Optimizers:
             for position, single in enumerate(group["params"]):
                 group["params"][position] = whole = next(stacked)
                 for key, value in self.lead.state.pop(single, {}).items():  # as Adagrad has
-                    shaped = key != "step" and isinstance(value, Tensor)
-                    self.lead.state[whole][key] = (
-                        value.expand(whole.shape).clone() if shaped else value
-                    )
+                    if key != "step" and isinstance(value, Tensor):
+                        value = value.expand(whole.shape).clone()
+                    self.lead.state[whole][key] = value
 
 
 def _made(make: OptimizerFactory, model: nn.Module) -> optim.Optimizer:
@@ -135,6 +132,5 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def _row(value: Any, worker: int) -> Any:
-    return (
-        value[worker].clone() if isinstance(value, Tensor) and value.dim() else copy.deepcopy(value)
-    )
+    has_rows = isinstance(value, Tensor) and value.dim()
+    return value[worker].clone() if has_rows else copy.deepcopy(value)

@@ -17,11 +17,15 @@ LossFunction = Callable[[Any, Any], Tensor]
 
 
 class CannotVectorise(Exception):
-    """The model must run worker by worker. The message says why."""
+    """The model must run worker by worker. The message says why.
+
+    Attributes:
+        channels_last: whether to lay out its images so, which a CPU's convolutions and pooling
+            prefer.
+    """
 
     def __init__(self, reason: str, *, channels_last: bool = False) -> None:
         super().__init__(reason)
-        #: Whether to lay out its images so, which a CPU's convolutions and pooling prefer.
         self.channels_last = channels_last
 
     @classmethod
@@ -51,9 +55,8 @@ def rehearse(model: nn.Module, loss_fn: LossFunction, batch: Any) -> tuple[int, 
                 sizes[1] += output.numel() * module.weight[0].numel()
 
     def attributes() -> list[object]:
-        values = [
-            v for m in model.modules() for k, v in vars(m).items() if k != "_flat_weight_refs"
-        ]
+        named = (item for module in model.modules() for item in vars(module).items())
+        values = [value for name, value in named if name != "_flat_weight_refs"]
         return [(id(v), len(v)) if isinstance(v, list | dict) else _identity(v) for v in values]
 
     for module in model.modules():

@@ -24,11 +24,7 @@ from hsgd.rules.storage import Place, Storage
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level, checked_levels
 from hsgd.simulator.churn import Churn
-from hsgd.simulator.gradients import (
-    Vectorised,
-    backward_one,
-    with_channels_last,
-)
+from hsgd.simulator.gradients import Vectorised, backward_one, with_channels_last
 from hsgd.simulator.optimizers import OptimizerFactory, Optimizers, lead_optimizer
 from hsgd.simulator.rehearsal import CannotVectorise, LossFunction
 from hsgd.simulator.stack import Stack
@@ -52,6 +48,12 @@ class Simulator(FrontEnd):
             and for ``participation``.
         outer_storage: as for ``HSGD``.
         buffers: as for ``HSGD``.
+
+    Attributes:
+        optimizer: this holds the hyperparameters of all workers' optimizers. Attach schedulers to
+            it.
+        loop_reason: why the model runs one worker at a time, if it does. It is known after the
+            first step.
 
     >>> sim = Simulator(
     ...     nn.Linear(4, 1), nn.MSELoss(), lambda params: torch.optim.SGD(params, lr=0.1),
@@ -88,7 +90,6 @@ class Simulator(FrontEnd):
 
         template = copy.deepcopy(model)
         lead, trained = lead_optimizer(make_optimizer, template)
-        #: Holds the hyperparameters of all workers' optimizers: attach schedulers to it.
         self.optimizer = lead
         self._stack = Stack(template, trained, workers, buffers)
         self._optimizers = self._stack.optimizers = Optimizers(lead, make_optimizer, self._stack)
@@ -98,10 +99,8 @@ class Simulator(FrontEnd):
         context = Context(comm, self._stack, storage, self.seed)
         self._engine = Engine(context, require_int("warmup_steps", warmup_steps, 0))
         self.autopilot = None if auto is None else Autopilot(auto, self._engine)
-        #: Why the model runs one worker at a time, if it does. Known after the first step.
-        self.loop_reason = (
-            "its optimizer needs a closure" if self._optimizers.needs_closure else None
-        )
+        needs_closure = self._optimizers.needs_closure
+        self.loop_reason = "its optimizer needs a closure" if needs_closure else None
         self._loss_fn, self._churn = loss_fn, Churn(context, self._stack, self._optimizers)
         self._vectorised: Vectorised | None = None
         self._channels_last = False
@@ -266,10 +265,8 @@ class Simulator(FrontEnd):
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
         """Results follow ``seed``, and the caller's generators are left as they were."""
-        device, seed = (
-            self._device,
-            int(torch.randint(2**62, (), generator=self._seeds, device="cpu")),
-        )
+        device = self._device
+        seed = int(torch.randint(2**62, (), generator=self._seeds, device="cpu"))
         others = [] if device.type == "cpu" else [device]
         with torch.random.fork_rng(others, device_type=device.type), torch.enable_grad():
             torch.default_generator.manual_seed(seed)

@@ -17,7 +17,13 @@ from hsgd.replica.tensors import as_real, has_mean
 
 
 class Stack(Replicas):
-    """``Replicas`` for a simulation. ``trained`` names the optimizer's parameters."""
+    """``Replicas`` for a simulation. ``trained`` names the optimizer's parameters.
+
+    Attributes:
+        optimizers: whatever gives the learners, once they exist.
+        gradients_by_worker: whether the last gradients are on the workers' own models rather than
+            on the stack.
+    """
 
     def __init__(
         self,
@@ -35,11 +41,9 @@ class Stack(Replicas):
         self.rows = {name: _repeated(each, workers) for name, each in template.named_buffers()}
         own = originals | dict(template.named_buffers())
         self._holders = {own[name]: each for name, each in (self.parameters | self.rows).items()}
-        #: Whatever gives the learners, once they exist.
         self.optimizers: Any = None
         super().__init__(template, BufferRules(template, buffers))
         self.buffers.remember_masks()
-        #: Whether the last gradients are on the workers' own models rather than on the stack.
         self.gradients_by_worker = False
 
     @cached_property
@@ -103,9 +107,8 @@ class Stack(Replicas):
 
 
 def _repeated(tensor: Tensor, workers: int) -> Tensor:
-    return (
-        tensor.detach().expand(workers, *tensor.shape).clone(memory_format=torch.contiguous_format)
-    )
+    expanded = tensor.detach().expand(workers, *tensor.shape)
+    return expanded.clone(memory_format=torch.contiguous_format)
 
 
 def _gradient(parameter: Tensor) -> Tensor:
