@@ -36,6 +36,9 @@ class BalancedBatches(Observer):
         total: the samples in a step, over all workers.
         shuffle: draw a new order for each pass over the data; it needs no ``set_epoch``.
 
+    Attributes:
+        sizes: every worker's batch size.
+
     >>> import torch, hsgd
     >>> optimizer = hsgd.HSGD(torch.optim.SGD(torch.nn.Linear(4, 1).parameters()), [hsgd.Level(5)])
     >>> list(BalancedBatches(optimizer, 6, total=3, shuffle=False))
@@ -57,7 +60,6 @@ class BalancedBatches(Observer):
         if total > (held := int(sum(length for length, _ in table))):
             raise ValueError(f"total is {total}, but the workers hold only {held} samples")
         self._batches = held // total
-        #: Every worker's batch size.
         self.sizes = apportion(total, [1.0] * len(table))
         self._drawn, self._order = 0, (-1, np.zeros(0, int))
         self._pace, self._compared_at = Pace(self._run), self._run.steps

@@ -27,11 +27,8 @@ def workload_figures(run: RunLog) -> dict[str, Any]:
         if "values" in run.about:
             model = _model(run)
             figures |= {"parameters": model.values, "bytes_each": model.bytes / model.values}
-        figures |= {
-            k: run.about[k]
-            for k in ("inner", "tensors", "matrices", "batch_norm")
-            if k in run.about
-        }
+        traits = "inner", "tensors", "matrices", "batch_norm"
+        figures |= {name: run.about[name] for name in traits if name in run.about}
         estimate = GradientEstimate()
         for each in (each for each in run.events("divergence") if "noise" in each):
             if None in (each["noise"], *each["levels"]):
@@ -84,17 +81,15 @@ def hierarchy_of(run: RunLog) -> Hierarchy:
     if any(each["options"].get("compress") is True for each in stored):
         raise ValueError(f"{run.name} has a user's codec, of unknown size: give --tree")
     plain = [each | {"options": each["options"] | without} for each in stored]
-    levels: list[Level] = levels_from_json(plain)
-    return Hierarchy(levels, sum(map(len, stored[-1]["groups"])))
+    return Hierarchy(levels_from_json(plain), sum(map(len, stored[-1]["groups"])))
 
 
 def _round_seconds(run: RunLog, hierarchy: Hierarchy, at: int) -> float | None:
     """``None`` for an inner level that is never the outermost due, and so is taken to be free."""
     level, changes = hierarchy.levels[at], run.events("levels")
     kinds = [[(e["groups"], e["options"]) for e in each["levels"]] for each in changes]
-    since = max(
-        (changes[n]["step"] for n in range(1, len(kinds)) if kinds[n] != kinds[n - 1]), default=0
-    )
+    switches = (changes[n]["step"] for n in range(1, len(kinds)) if kinds[n] != kinds[n - 1])
+    since = max(switches, default=0)
     medians = []
     for rank in run.ranks:
         usage = (each for each in rank.events["usage"] if each["step"] > since)

@@ -40,12 +40,15 @@ class Model(NamedTuple):
 
 @dataclass(frozen=True)
 class Tier:
-    """The links between the children of each of these ``groups``."""
+    """The links between the children of each of these ``groups``.
+
+    Attributes:
+        bandwidth: the bytes a second that one child can send to the others.
+        latency: the seconds that the smallest message takes.
+    """
 
     groups: Sequence[Sequence[int]]
-    #: Bytes a second that one child can send to the others.
     bandwidth: float
-    #: Seconds that the smallest message takes.
     latency: float = 0.0
 
     def __post_init__(self) -> None:
@@ -65,13 +68,16 @@ class Tier:
 class Network:
     """Tiers, innermost first: measured by ``probe_network``, or stated.
 
+    Attributes:
+        coding: the seconds that a compressed round spends on copying and coding each value of the
+            model.
+
     >>> network = Network.regular([8, 4], bandwidths=[12.5e9, 125e6])
     >>> network.workers, round(network.round_seconds(Model(10**8, 4 * 10**8), [Level(1)] * 2), 1)
     (32, 4.8)
     """
 
     tiers: Sequence[Tier]
-    #: Seconds that a compressed round spends on copying and coding each value of the model.
     coding: float = field(default_factory=default_coding)
 
     def __post_init__(self) -> None:

@@ -10,6 +10,9 @@ class Pace:
 
     An accelerator runs behind the host, which catches up with it only when a round begins. So there
     we time whole stretches between rounds; on a CPU, each step is a stretch.
+
+    Attributes:
+        steps: how many steps have been timed.
     """
 
     def __init__(self, run: ObservedRun) -> None:
@@ -19,7 +22,6 @@ class Pace:
 
     def restart(self, ignoring: int = 2) -> None:
         """A step that is under way counts among those ignored. The first two do one-off work."""
-        #: How many steps have been timed.
         self.steps, self._seconds = 0, 0.0
         #: Seconds a step, seconds and steps.
         self._slowest = 0.0, 0.0, 0

@@ -29,7 +29,7 @@ _WORTH_COMPRESSING = 0.8
 #: Saving less than this share of a step, or 10 ms, is not worth an option's memory and messages.
 _NEGLIGIBLE = 0.02
 #: Over the noise. Past this, drift correction is worth more than a flat spectrum.
-_MOST_DIVERGENCE_FOR_FAR = 5.0
+_MOST_DIVERGENCE_FOR_SLOW_LINK = 5.0
 _MOST_CHAINS, _MOST_TRIED = 64, 25_000
 #: With more, drift is corrected on all the levels that diverge, or on none.
 _MOST_TIERS_TO_MIX = 4
@@ -91,11 +91,9 @@ def best_plan(
     drift correction on any of the levels that diverge.
     """
     depth = require_int("the number of tiers", len(network.tiers), 1, MOST_TIERS)
-    ratio = _divergence(network, workload)[-1] / workload.noise
-    if (
-        slow_link.suits(network, workload, options, leeway)
-        and ratio <= leeway * _MOST_DIVERGENCE_FOR_FAR
-    ):
+    divergence = _divergence(network, workload)
+    alike = divergence[-1] / workload.noise <= leeway * _MOST_DIVERGENCE_FOR_SLOW_LINK
+    if slow_link.suits(network, workload, options, leeway) and alike:
         lasts = slow_link.candidates(network, workload, options, longest)
         # Inside a site, a codec must save a whole step.
         plain, worth = [False] * (len(network.tiers) - 1), workload.step_seconds / _NEGLIGIBLE
@@ -104,10 +102,8 @@ def best_plan(
             _, periods, last = min(found, key=lambda each: each[0])
             chosen = [each.options for each in (*kinds, last)]
             return predict(network, workload, network.levels(periods, chosen))
-    may_correct = [
-        (False, True) if "correct_drift" in options and each else (False,)
-        for each in _divergence(network, workload)
-    ]
+    correcting = "correct_drift" in options
+    may_correct = [(False, True) if correcting and amount else (False,) for amount in divergence]
     subsets = list(product(*may_correct))
     candidates = (
         with_codecs(network, workload.model, corrected, options, workload.step_seconds)
@@ -202,9 +198,11 @@ class _Forecast:
             self.steps_to_hide = 0
         self._scale = _RATE_TIMES_SMOOTHNESS * workload.rate_share
         self._ranks, per_noise = network.ranks, network.workers / workload.noise
-        self._far = None
+        self._slow_link_outlook = None
         if slow_link.is_slow_link_plan(kinds[-1]):
-            self._far = functools.partial(slow_link.outlook, network, workload, kinds[-1])
+            self._slow_link_outlook = functools.partial(
+                slow_link.outlook, network, workload, kinds[-1]
+            )
         self._divergence = [
             each * per_noise * (_DIVERGENCE_LEFT_BY_CORRECTION if kind.correct_drift else 1)
             for each, kind in zip(_divergence(network, workload), kinds, strict=True)
@@ -216,8 +214,8 @@ class _Forecast:
             # The tree bound's term for this tier, over its noise floor.
             apart = period + overlap
             drift += (apart - 1) * 4 / 3 * apart * self._divergence[at]
-            if self._far is not None and at == last:
-                waiting, factor = self._far(period)
+            if self._slow_link_outlook is not None and at == last:
+                waiting, factor = self._slow_link_outlook(period)
                 seconds += waiting + (self.rounds[at - 1] / period if at else 0)
                 continue
             as_outermost = 1 / period - (1 / periods[at + 1] if at < last else 0)
@@ -245,13 +243,11 @@ def _reasons(
         elif tier.bandwidth == UNTIMED:
             cost = "its rounds were never timed alone, and are taken to be free"
         ratios = [each / workload.noise for each in workload.divergence[at : at + 1]]
-        yield f"Level {at}: {cost}." + "".join(
-            f" Divergence is {r:.2g} times the noise." for r in ratios
-        )
+        remarks = "".join(f" Divergence is {ratio:.2g} times the noise." for ratio in ratios)
+        yield f"Level {at}: {cost}.{remarks}"
         # Without its outer step, the other fit would apply, and the two cannot be compared.
-        for name in (
-            name for name in level.options if name in OPTIONS and name != "outer_optimizer"
-        ):
+        priced = [name for name in level.options if name in OPTIONS and name != "outer_optimizer"]
+        for name in priced:
             off = {name: getattr(Level(1), name), **_DEPENDANTS.get(name, {})}
             levels = [*chosen.levels[:at], replace(level, **off), *chosen.levels[at + 1 :]]
             times = forecast(levels).cost / chosen.cost

@@ -62,9 +62,8 @@ def probe_network(
             hosts = connection.gather(socket.gethostname())
         connection.choose_paths(device, options)
         hierarchy, weights = Hierarchy([Level(1)], len(hosts), hosts), [1.0] * len(hosts)
-        engine = _scratch(
-            RankCommunicator(connection, hierarchy, weights, options, device), 4, device
-        )
+        comm = RankCommunicator(connection, hierarchy, weights, options, device)
+        engine = _scratch(comm, 4, device)
         return _Calibration(engine, find_tiers(engine, seconds=0.02)).run()
 
 

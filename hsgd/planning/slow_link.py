@@ -97,13 +97,12 @@ def outlook(network: Network, workload: Workload, level: Level, period: int) -> 
     hidden, children = level.overlap_steps * workload.step_seconds, network.children[-1]
     waits = sum(max(flight - hidden, 0) for flight in flights(network, workload, level))
     coding = network.coding * workload.parameters * level.eager
+    codec = level.compress if isinstance(level.compress, str | None) else "sign"
     rise = (
         _BY_LOG_OF_PERIOD * math.log(max(period / _SHORTEST, 1))
         + _BY_LOG_OF_CHILDREN * math.log(max(children / 2, 1))
         + _BY_STEP_LATE * level.overlap_steps
-        + _BY_CODEC.get(
-            level.compress if isinstance(level.compress, str | None) else "sign", (0, 0)
-        )[children > 2]
+        + _BY_CODEC.get(codec, (0, 0))[children > 2]
     )
     return (waits + coding) / period, math.exp(_STEPS_FOR_A_PERCENT * min(rise, 100))
 

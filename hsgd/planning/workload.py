@@ -73,21 +73,25 @@ class Workload:
 
 @dataclass(frozen=True)
 class Plan:
-    """Levels, and what is predicted of them. ``print`` it for the reasons too."""
+    """Levels, and what is predicted of them. ``print`` it for the reasons too.
+
+    Attributes:
+        step_seconds: the time of a step, with its share of the rounds.
+        utilisation: the part of that which is spent computing.
+        slowdown: how many times the steps of averaging at every step it should take, to the same
+            loss.
+        round_seconds: for each level, the time of a round in which it is the outermost due.
+        memory_bytes: what the levels' options add to each rank's peak.
+        total_seconds: the time of the workload's ``steps``, with the exact mean that ends them.
+    """
 
     levels: list[Level]
-    #: With the rounds' share.
     step_seconds: float
-    #: The part of that which is spent computing.
     utilisation: float
-    #: How many times the steps of averaging at every step it should take, to the same loss.
     slowdown: float
-    #: For each level, a round in which it is the outermost due.
     round_seconds: tuple[float, ...]
     reasons: tuple[str, ...] = ()
-    #: What the levels' options add to each rank's peak.
     memory_bytes: int = 0
-    #: Of the workload's ``steps``, with the exact mean that ends them.
     total_seconds: float | None = None
 
     @property
