@@ -251,11 +251,9 @@ def _train(section: _Section) -> None:
 
 def _whole(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < minimum:
-            raise argparse.ArgumentTypeError(
-                f"expected a whole number from {minimum}, got {text!r}"
-            )
-        return int(text)
+        if text.isdecimal() and int(text) >= minimum:
+            return int(text)
+        raise argparse.ArgumentTypeError(f"expected a whole number from {minimum}, got {text!r}")
 
     return parse
 
@@ -279,11 +277,9 @@ def _not_negative(text: str) -> float:
 
 
 def _positive(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
 
 

@@ -38,9 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if flags.command != "train":
             _SIMPLE[flags.command](flags)
         elif not _train(flags):
-            print(
-                f"Saved and stopped. To carry on, add: --resume --out {flags.out}", file=sys.stderr
-            )
+            advice = f"Saved and stopped. To carry on, add: --resume --out {flags.out}"
+            print(advice, file=sys.stderr)
             return 128 + signal.SIGTERM
     except (UsageError, DataError) as error:
         return _report(error, 2)
@@ -81,9 +80,8 @@ def _train(flags: Namespace) -> bool:
     devices.require(flags.device, ranks.on_this_machine(processes))
     if flags.resume and flags.out is None:
         raise UsageError("--resume needs the run's folder as --out")
-    flags.resume |= (
-        flags.out is not None and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    )
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    flags.resume |= flags.out is not None and restarted
     settings.resolve_task(flags, announce=leader)
     if leader:
         flags.out, _claim = settings.output_folder(flags.out, flags.resume)

@@ -24,8 +24,8 @@ def print_plan(flags: Namespace) -> None:
         run = None if flags.run is None else read_run(flags.run)
         network, figures = _network(flags, run), _figures(flags, run)
         given = None if flags.levels is None else read_levels(flags.levels)
-        choice = {"options": flags.options, "longest": flags.longest, "levels": given}
-        advice = plan(network, Workload(**figures), **choice)
+        workload = Workload(**figures)
+        advice = plan(network, workload, options=flags.options, longest=flags.longest, levels=given)
     except (ValueError, TypeError, OSError) as error:
         raise UsageError(str(error)) from None
     source = "stated figures" if run is None else f"the run {run.name}"
@@ -42,12 +42,9 @@ def print_plan(flags: Namespace) -> None:
             file=sys.stderr,
         )
     if not figures.get("divergence"):
-        elsewhere = run is not None and flags.tree and run.events("divergence")
-        why = (
-            "The run's divergence belongs to its own groups"
-            if elsewhere
-            else "No divergence is known"
-        )
+        why = "No divergence is known"
+        if run is not None and flags.tree and run.events("divergence"):
+            why = "The run's divergence belongs to its own groups"
         print(f"{why}, so the workers' data is taken to be alike: see --divergence.")
 
 
@@ -62,12 +59,11 @@ def _network(flags: Namespace, run: RunLog | None) -> Network:
         network = from_log.network_of(run, speeds)
     else:
         raise UsageError("give a run's folder, or the cluster as --tree and --megabits")
-    if flags.latency_ms and len(flags.latency_ms) > len(network.tiers):
-        raise UsageError(f"--latency-ms needs a figure for each tier, so {len(network.tiers)}")
-    for at, each in enumerate(
-        flags.latency_ms or (), len(network.tiers) - len(flags.latency_ms or ())
-    ):
-        network = network.with_tier(at, latency=each / 1e3)
+    latencies, tiers = flags.latency_ms or (), len(network.tiers)
+    if len(latencies) > tiers:
+        raise UsageError(f"--latency-ms needs a figure for each tier, so {tiers}")
+    for at, milliseconds in enumerate(latencies, tiers - len(latencies)):
+        network = network.with_tier(at, latency=milliseconds / 1e3)
     return network if flags.coding_ns is None else Network(network.tiers, flags.coding_ns / 1e9)
 
 

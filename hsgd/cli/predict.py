@@ -13,11 +13,7 @@ _RESULTS = {"classify": "classes", "mae": "reconstructions", "forecast": "foreca
 def predict(flags: Namespace) -> None:
     devices.require(flags.device, 1)
     model, scene = load_model(flags.model, flags.device), inputs.named_scene(flags)
-    options = {
-        "frame": flags.frame,
-        "date": flags.date,
-        "cache_folder": flags.cache,
-        **inputs.reading_flags(flags),
-    }
-    model.predict(inputs.paths_of(flags) if scene is None else scene, flags.out, **options)
+    data = inputs.paths_of(flags) if scene is None else scene
+    options = inputs.reading_flags(flags) | {"cache_folder": flags.cache}
+    model.predict(data, flags.out, frame=flags.frame, date=flags.date, **options)
     print(*model.notes, f"Wrote {_RESULTS[model.task]} to {flags.out}", sep="\n")

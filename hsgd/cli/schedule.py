@@ -13,16 +13,15 @@ _MOST_SHOWN = 20
 
 
 def print_schedule(flags: Namespace) -> None:
-    out, options = flags.out, ("quorum", "shortest", "start", "slot", "fill_gaps")
-    if out.suffix != ".json":
+    if (out := flags.out).suffix != ".json":
         raise UsageError(f"--out must name a .json file, got {out}")
     try:
         sites = dict(_site(*each) for each in flags.site)
         if len(sites) < len(flags.site):
             raise UsageError("each --site needs a name of its own")
-        planned = plan_hours(
-            sites, flags.work, flags.deadline, **{k: vars(flags)[k] for k in options}
-        )
+        names = "quorum", "shortest", "start", "slot", "fill_gaps"
+        options = {name: getattr(flags, name) for name in names}
+        planned = plan_hours(sites, flags.work, flags.deadline, **options)
         out.parent.mkdir(parents=True, exist_ok=True)
         planned.save(out)
         planned.plot(out.with_suffix(".png"))
@@ -56,8 +55,6 @@ def _lines(planned: PlannedHours) -> list[str]:
         f"{scale * planned.cost:,.2f} {unit}, against {scale * planned.cost_at_once:,.2f} for "
         f"starting everywhere at once: {planned.saving:.1%} less"
     )
-    if planned.gap:
-        lines.append(
-            f"The solver ran out of time: the best may be up to {planned.gap:.2%} cheaper."
-        )
+    if gap := planned.gap:
+        lines.append(f"The solver ran out of time: the best may be up to {gap:.2%} cheaper.")
     return lines

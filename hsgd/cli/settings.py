@@ -79,15 +79,14 @@ def resolve_hours(flags: Namespace) -> None:
 
 
 def resolve_model(flags: Namespace) -> None:
-    flags.partitions = flags.partitions or flags.model_parallel
+    ranks_each = flags.model_parallel
+    flags.partitions = flags.partitions or ranks_each
     if flags.dim % flags.heads:
         raise UsageError(f"--heads {flags.heads} must divide --dim {flags.dim}")
-    if flags.heads % flags.model_parallel:
-        raise UsageError(
-            f"--model-parallel {flags.model_parallel} must divide --heads {flags.heads}"
-        )
-    if flags.partitions < flags.model_parallel:
-        raise UsageError(f"--partitions must be at least --model-parallel {flags.model_parallel}")
+    if flags.heads % ranks_each:
+        raise UsageError(f"--model-parallel {ranks_each} must divide --heads {flags.heads}")
+    if flags.partitions < ranks_each:
+        raise UsageError(f"--partitions must be at least --model-parallel {ranks_each}")
 
 
 def resolve_task(flags: Namespace, announce: bool) -> None:
@@ -99,9 +98,8 @@ def resolve_task(flags: Namespace, announce: bool) -> None:
     flags.season = flags.season or (12 if flags.data == ["winds"] else None)
     cube = open_cube(flags)
     channels, frames, height, width = cube.values.shape
-    flags.task = flags.task or (
-        "forecast" if frames > 1 else "mae" if cube.labels is None else "classify"
-    )
+    task_for_one_frame = "mae" if cube.labels is None else "classify"
+    flags.task = flags.task or ("forecast" if frames > 1 else task_for_one_frame)
     for name, default in TASKS[flags.task].defaults.items():
         setattr(flags, name, getattr(flags, name) or default)
     if flags.partitions > channels:
