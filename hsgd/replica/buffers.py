@@ -34,6 +34,10 @@ class BufferRules:
 
     ``chosen`` is the user's ``buffers`` argument. Its keys are shell patterns for a buffer's name
     or for the end of it, and the last one that matches counts.
+
+    Attributes:
+        masks: the names of buffers, such as attention masks, that start out non-finite and are so
+            on purpose.
     """
 
     def __init__(self, model: nn.Module | None, chosen: Mapping[str, BufferRule] | None) -> None:
@@ -41,7 +45,6 @@ class BufferRules:
             raise TypeError(f"buffers must be a dict from names to rules, got {chosen!r}")
         self._model, self._chosen = model, dict(chosen or {})
         self._rules: dict[tuple[str, torch.dtype], str] = {}
-        #: These buffers, such as attention masks, start out non-finite and are so on purpose.
         self.masks: set[str] = set()
         names = [] if model is None else [name for name, *_ in buffers_of(model)]
         for pattern, rule in self._chosen.items():
@@ -71,9 +74,7 @@ class BufferRules:
     def remember_masks(self) -> None:
         """Note which buffers are non-finite at the start, so that they never count as broken."""
         floats = (buffer for buffer in self if buffer.rule != "passing" and has_mean(buffer.tensor))
-        self.masks = {
-            buffer.name for buffer in floats if not local_view(buffer.tensor).isfinite().all()
-        }
+        self.masks = {name for name, tensor, _ in floats if not local_view(tensor).isfinite().all()}
 
     def _rule(self, name: str, module: nn.Module, own: str, persistent: bool) -> str:
         tensor = getattr(module, own)

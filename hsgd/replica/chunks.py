@@ -67,9 +67,8 @@ class Chunk:
         self.pieces = [part for part in parts if isinstance(part, Tensor)]
         self.finished = finished
         kinds = {(piece.dtype, piece.device, piece.dim()) for piece in self.pieces}
-        self._flat_kind = (
-            kinds.pop() if len(kinds) == 1 and len(parts) == len(self.pieces) else None
-        )
+        uniform = len(kinds) == 1 and len(parts) == len(self.pieces)
+        self._flat_kind = kinds.pop() if uniform else None
 
     def read(self, rows: Rows, form: Form, empty: Callable[[int, Form], Tensor]) -> Tensor:
         """Return the values as (rows, size), in space from ``empty`` if they must be copied.
@@ -194,9 +193,8 @@ def _views_of_range(stacked: Tensor, start: int, stop: int) -> list[Tensor]:
     """Return views of each worker's values ``start:stop`` in row-major order, for any strides."""
     if stacked[0].is_contiguous():
         return [stacked.view(len(stacked), -1)[:, start:stop]]
-    if any(
-        not step and size > 1 for step, size in zip(stacked.stride(), stacked.shape, strict=True)
-    ):
+    axes = zip(stacked.stride(), stacked.shape, strict=True)
+    if any(not step and size > 1 for step, size in axes):
         raise ValueError(
             f"cannot write to an expanded tensor (shape {tuple(stacked.shape[1:])}): its elements "
             "share memory. Call .contiguous() on it."

@@ -19,11 +19,14 @@ _ELEMENTWISE = (
 
 
 class Learner(NamedTuple):
-    """An optimizer and the local workers that it steps."""
+    """An optimizer and the local workers that it steps.
+
+    Attributes:
+        stacked: whether its tensors have the leading axis of workers already.
+    """
 
     optimizer: optim.Optimizer
     rows: slice = slice(0, 1)
-    #: This is true if its tensors have the leading axis of workers already.
     stacked: bool = False
 
     @property

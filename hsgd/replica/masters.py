@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
@@ -21,10 +22,13 @@ _MASTER = re.compile("master|fp32|float32|main_param")
 
 
 class Masters:
-    """Recognises master copies in an optimizer's state."""
+    """Recognises master copies in an optimizer's state.
+
+    Attributes:
+        keys: the keys of the state that have been seen to hold the weights.
+    """
 
     def __init__(self) -> None:
-        #: These keys of the state have been seen to hold the weights.
         self.keys: set[object] = set()
 
     def find(self, learner: Learner, wanted: Sequence[Tensor]) -> dict[int, list[Tensor]]:
@@ -33,9 +37,7 @@ class Masters:
         The result is keyed by a parameter's id, and leaves out those that have none.
         """
         found: dict[int, list[Tensor]] = {}
-        for optimizer in (
-            member for member in members_of(learner.optimizer) if not is_stock(member)
-        ):
+        for optimizer in filterfalse(is_stock, members_of(learner.optimizer)):
             by_key: dict[object, list[tuple[Tensor, Tensor]]] = {}
             for parameter in wanted:
                 for key, value in optimizer.state.get(parameter, {}).items():

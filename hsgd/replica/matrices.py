@@ -34,11 +34,8 @@ def hidden_matrices(
             if weight.dim() == 2 or (weight.dim() > 2 and isinstance(module, Convolution))
         ]
     ends = {id(weight) for weight, _ in layers[:1] + layers[-1:]}
-    return [
-        weight
-        for weight, fit in layers
-        if fit and id(weight) not in ends and not weight.is_complex()
-    ]
+    inner = [weight for weight, fit in layers if fit and id(weight) not in ends]
+    return [weight for weight in inner if not weight.is_complex()]
 
 
 def _matching(model: nn.Module | None, patterns: Sequence[str]) -> list[Tensor]:
@@ -52,8 +49,4 @@ def _matching(model: nn.Module | None, patterns: Sequence[str]) -> list[Tensor]:
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in named):
             raise ValueError(f"matrices: {pattern!r} matches none of model's, {list(named)[:8]}")
-    return [
-        parameter
-        for name, parameter in named.items()
-        if any(fnmatchcase(name, p) for p in patterns)
-    ]
+    return [named[name] for name in named if any(fnmatchcase(name, p) for p in patterns)]

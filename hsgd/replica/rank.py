@@ -52,9 +52,9 @@ class RankReplica(Replicas):
         Unless ``passing``, buffers that are not part of the state dict are left out too.
         """
         self.reshard()
-        named: list[tuple[str, Tensor]] = (
-            [*self.model.named_parameters()] if self.model is not None else []
-        )
+        named: list[tuple[str, Tensor]] = []
+        if self.model is not None:
+            named += self.model.named_parameters()
         left_out = ("local",) if passing else ("local", "passing")
         named += [(name, tensor) for name, tensor, rule in self.buffers if rule not in left_out]
         own = {id(p): (f"parameter {at}", p) for at, p in enumerate(parameters_of(self.optimizer))}

@@ -168,21 +168,18 @@ class Several(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved, by_member = state_dict["state"], self._by_member(state_dict["param_groups"])
-        sizes = [
-            [len(group["params"]) for group in groups]
-            for groups in (state_dict["param_groups"], self.param_groups)
-        ]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"the state dict has groups of {sizes[0]} parameters, not {sizes[1]}")
+        theirs = [len(group["params"]) for group in state_dict["param_groups"]]
+        ours = [len(group["params"]) for group in self.param_groups]
+        if theirs != ours:
+            raise ValueError(f"the state dict has groups of {theirs} parameters, not {ours}")
         for at, (member, groups) in enumerate(zip(self.members, by_member, strict=True)):
             index = {key: n for n, key in enumerate(k for group in groups for k in group["params"])}
             state = {index[key]: value for key, value in saved.items() if key in index}
             for key in (k for k in saved if str(k).startswith(f"{at}/") and k != f"{at}//"):
                 state[key.partition("/")[2]] = saved[key]
             groups = [group | {"params": [index[k] for k in group["params"]]} for group in groups]
-            member.load_state_dict(
-                saved.get(f"{at}//", {}) | {"state": state, "param_groups": groups}
-            )
+            other_entries = saved.get(f"{at}//", {})
+            member.load_state_dict(other_entries | {"state": state, "param_groups": groups})
 
     def _by_member(self, groups: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
         """Split a list with an entry for each parameter group into one list for each member."""

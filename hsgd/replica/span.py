@@ -69,9 +69,7 @@ class Span:
         """Return where each piece begins. A piece is up to ``PIECE`` values of one tensor, which a
         user's codec or mean is given at once.
         """
-        return [
-            at for first, last in self._extents(0, self.size) for at in range(first, last, PIECE)
-        ]
+        return [piece.start for piece in self.pieces_in(0, self.size)]
 
     def pieces_in(self, start: int, stop: int) -> list[slice]:
         """Return where the pieces lie in the chunk ``start:stop``, which must hold whole ones."""

@@ -64,9 +64,8 @@ class SyncedParameters:
         self._entries = [_Entry(tensor, version=version_of(tensor)) for tensor in listed]
         self.positions: list[int] = []
         self._resting = list(range(len(listed)))
-        self.wake(
-            [at for at, tensor in enumerate(listed) if not is_frozen(tensor)] or self._resting
-        )
+        trained = [at for at, tensor in enumerate(listed) if not is_frozen(tensor)]
+        self.wake(trained or self._resting)
 
     @property
     def enrolled(self) -> list[Tensor]:
@@ -89,9 +88,8 @@ class SyncedParameters:
     def follow(self, listed: Sequence[Tensor]) -> None:
         """Catch up with parameters that were added to the optimizer, replaced or reordered."""
         entries = self._entries
-        if len(listed) == len(entries) and all(
-            tensor is entry.tensor for tensor, entry in zip(listed, entries, strict=True)
-        ):
+        pairs = zip(listed, entries, strict=True)
+        if len(listed) == len(entries) and all(tensor is entry.tensor for tensor, entry in pairs):
             return
         known = {id(entry.tensor): entry for entry in entries}
         position = {id(tensor): at for at, tensor in enumerate(listed)}
