@@ -54,11 +54,8 @@ def require_int(name: str, value: object, minimum: int, maximum: float = math.in
 
 
 def require_within(name: str, value: object, low: float, high: float) -> float:
-    if (
-        not low
-        <= (number := require_positive(name, value) if low else require_not_negative(name, value))
-        <= high
-    ):
+    number = require_positive(name, value) if low else require_not_negative(name, value)
+    if not low <= number <= high:
         raise ValueError(f"{name} must be from {low:g} to {high:g}, got {value}")
     return number
 

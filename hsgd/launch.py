@@ -18,7 +18,6 @@ from datetime import timedelta
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
-from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -128,12 +127,7 @@ class LocalWorkers:
     def __enter__(self) -> LocalWorkers:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _receive(self, rank: int) -> Any:
@@ -191,9 +185,8 @@ def _serve(
     torch.set_num_threads(max(available_cores() // workers, 1))
     if prepare is not None:
         prepare(rank)
-    dist.init_process_group(
-        backend, rendezvous, timeout=timedelta(minutes=10), world_size=workers, rank=rank
-    )
+    timeout = timedelta(minutes=10)
+    dist.init_process_group(backend, rendezvous, timeout=timeout, world_size=workers, rank=rank)
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         while True:
             request = pipe.recv_bytes()
