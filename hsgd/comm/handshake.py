@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -34,8 +33,7 @@ class Operation(enum.IntEnum):
         return self.name.lower().replace("_", " ")
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     """What the local workers announce in a handshake.
 
     Attributes:
@@ -58,8 +56,7 @@ class Header:
     synced: int = 0
 
 
-@dataclass(frozen=True)
-class Participants:
+class Participants(NamedTuple):
     """What a handshake has found out about the members.
 
     Attributes:

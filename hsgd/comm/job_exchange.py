@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,7 +29,7 @@ class JobExchange:
         finished = participants.finished_after
         if len(finished) < sum(len(group.workers) for group in groups):
             return participants
-        return replace(participants, all_finished_after=max(finished.values()))
+        return participants._replace(all_finished_after=max(finished.values()))
 
     def reduce(self, outgoing: Outgoing) -> Reduction:
         def change(sender: Sender, chunk: ChunkContext) -> ChunkTask[Change]:

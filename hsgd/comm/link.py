@@ -112,6 +112,26 @@ class Link:
             self.neighbours.await_receipts(transfer.slot)
         return messages
 
+    def swap(self, message: bytes, peers: Sequence[int]) -> dict[int, bytes]:
+        """Exchange short messages of one length with these peers, as a handshake does.
+
+        A neighbour's goes over its socket, where gloo would take longer than a small model's mean.
+        """
+        near, heard = self.neighbours, {}
+        close = [peer for peer in peers if near and near.reaches(peer, len(message))]
+        if distant := [peer for peer in peers if peer not in close]:
+            row = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+            form = Form(len(message), torch.uint8, _CPU)
+            ticket = self.post(row, distant, [(peer, form) for peer in distant])
+        if near is not None:
+            for peer in close:
+                near.send_short(peer, message)
+                self.bytes_sent[peer] += len(message)
+            heard = {peer: near.receive_short(peer) for peer in close}
+        if distant:
+            heard |= zip(distant, (row.numpy().tobytes() for row in self.wait(ticket)), strict=True)
+        return heard
+
     def release(self) -> None:
         """Give back the borrowed messages, so that their senders can use that memory again."""
         if self.neighbours is not None:

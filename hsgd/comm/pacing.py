@@ -21,6 +21,8 @@ SMALLEST_WINDOW = 2**20
 #: The window is this many bandwidth-delay products: queues add delay, and a window caps the rate.
 _HEADROOM = 4
 _MOST_CHUNKS_IN_FLIGHT, _MOST_BYTES_IN_FLIGHT = 64, 64 * 2**20
+#: So many small swaps in a row that take so long show a long link, where priming may pay.
+SLOW_SWAPS, LONG_LINK_SECONDS = 2, 0.025
 
 
 @dataclass
@@ -31,6 +33,8 @@ class Pacing:
     the faster of the two stays.
 
     Attributes:
+        slow_swaps: how many rounds in a row have swapped a small model, and been slow.
+        primed: whether the connections have been primed for such rounds, or found not to need it.
         settled: whether the choice of algorithm is final.
         round_trip: its length in seconds, which is measured once a round is large enough to need
             it.
@@ -41,6 +45,8 @@ class Pacing:
     settled: bool = False
     round_trip: float | None = None
     window: int = SMALLEST_WINDOW
+    slow_swaps: int = 0
+    primed: bool = False
     _speeds: list[float] = field(default_factory=list)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from hsgd.comm.connection import Connection
 from hsgd.comm.failures import Note
 from hsgd.comm.handshake import Header, Operation, Participants, describe_handshake
 from hsgd.comm.options import TransportOptions
-from hsgd.comm.pacing import SMALLEST_WINDOW, Pacing, lag_for
+from hsgd.comm.pacing import LONG_LINK_SECONDS, SLOW_SWAPS, SMALLEST_WINDOW, Pacing, lag_for
 from hsgd.comm.paths import RankPath, RouteConfig
 from hsgd.comm.stopwatch import Stopwatch
 from hsgd.comm.topology import Topology
@@ -48,12 +49,16 @@ class _WireHeader(NamedTuple):
     flat: int
     settled: int
     window: int
+    slow_swaps: int
 
     def __str__(self) -> str:
         finishing = " (it is in finish())" if self.finished_after >= 0 else ""
         return (
             describe_handshake(Header(Operation(self.operation), self.step), self.level) + finishing
         )
+
+
+_PACKING = struct.Struct(f"<{len(_WireHeader._fields)}q")
 
 
 class RankCommunicator:
@@ -84,7 +89,7 @@ class RankCommunicator:
         self._background: list[RankCommunicator] = []
         self._known: dict[object, list[Topology]] = {}
         #: The next stream sends these bytes, and is comparable if either algorithm could run it.
-        self._load, self._comparable = 0.0, True
+        self._load, self._comparable, self._swaps_little = 0.0, True, False
         #: The last handshake agreed to have this many bytes in flight.
         self._window = SMALLEST_WINDOW
         #: While a handshake waits for members, this is its header and the time at which it began.
@@ -118,21 +123,25 @@ class RankCommunicator:
             flat=pacing.flat,
             settled=pacing.settled,
             window=pacing.window,
+            slow_swaps=pacing.slow_swaps,
         )
         with self.guarded(), self.stopwatch.waiting_for_peers():
-            row = torch.tensor(mine, dtype=torch.int64, device="cpu")
+            peers = [worker for worker in group.workers if worker != self.worker]
             self.waiting = header, time.monotonic()
             try:
-                rows = self.connection.gather_rows(group.workers, row)
+                packed = self.connection.link.swap(_PACKING.pack(*mine), peers)
             finally:
                 self.waiting = None
-            headers = (_WireHeader(*received.tolist()) for received in rows)
-            heard = dict(zip(group.workers, headers, strict=True))
+            heard = {
+                worker: _WireHeader(*_PACKING.unpack(packed[worker])) if worker in packed else mine
+                for worker in group.workers
+            }
             for worker, theirs in heard.items():
                 self._check_agreement(mine, worker, theirs)
         first = heard[group.workers[0]]
         pacing.flat, pacing.settled = bool(first.flat), bool(first.settled)
         pacing.window = self._window = first.window
+        pacing.slow_swaps = first.slow_swaps
         return Participants(
             {w: peer.finished_after for w, peer in heard.items() if peer.finished_after >= 0},
             tuple(worker for worker, peer in heard.items() if peer.nonfinite),
@@ -177,6 +186,15 @@ class RankCommunicator:
             window = self._window_for(level.pacing, level.is_remote, load)
             self._load += load
             self._comparable &= plan.way != "children"
+            is_small_swap = assignments[0].root is None and load <= shard_plans.SWAPPED_BYTES
+            if is_small_swap and level.is_remote and self._header.operation is Operation.ROUND:
+                self._swaps_little = True
+                self._prime(level.pacing, plan, load)
+        # Making paths takes as long as sending a small model, so the latest are kept.
+        key = plan, bytes_each, window, set(left_out)
+        for known, paths in level.recent_paths:
+            if known[0] is plan and known[1:] == key[1:]:
+                return paths
         largest = bytes_each * max(assignment.stop - assignment.start for assignment in assignments)
         route = RouteConfig(
             connection.link,
@@ -192,20 +210,24 @@ class RankCommunicator:
         )
         distinct = {(chunk.holders, chunk.root): chunk for chunk in assignments}
         made = {members: RankPath(route, chunk) for members, chunk in distinct.items()}
-        return [made[chunk.holders, chunk.root] for chunk in assignments]
+        level.recent_paths.append((key, [made[chunk.holders, chunk.root] for chunk in assignments]))
+        return level.recent_paths[-1][1]
 
     def stream(self, tasks: Iterable[ChunkTask[None]]) -> None:
         link, started = self.connection.link, time.perf_counter()
         with self.guarded():
             interleave(tasks, link.release)
             link.end_operation()
-        rate, pacing = self._load / (time.perf_counter() - started), self._pacing
+        seconds, pacing = time.perf_counter() - started, self._pacing
+        rate = self._load / seconds
+        if self._swaps_little:
+            pacing.slow_swaps = pacing.slow_swaps + 1 if seconds > LONG_LINK_SECONDS else 0
         if self._load > SMALLEST_WINDOW:
             pacing.follow_rate(rate)
         whole = self._load and self._comparable and self._header.operation in _WHOLE_MODEL
         if whole and self.worker == self._group.workers[0]:
             pacing.compare(rate)
-        self._load, self._comparable = 0.0, True
+        self._load, self._comparable, self._swaps_little = 0.0, True, False
         if self._header.operation is not Operation.ROUND:  # rounds may need far less
             link.scratch.clear()
 
@@ -330,6 +352,24 @@ class RankCommunicator:
             pacing.follow_rate()
             self._window = pacing.window
         return self._window
+
+    def _prime(self, pacing: Pacing, plan: ShardPlan, load: float) -> None:
+        """On a long link, once, send one burst that is larger than the rounds' messages.
+
+        TCP paces by the most that it has seen a round trip carry. If that is a round's own message,
+        each is spread over a third of a round trip. All members do this together.
+        """
+        if pacing.primed or pacing.slow_swaps < SLOW_SWAPS:
+            return
+        pacing.primed, header = True, self._header
+        self._header = header._replace(operation=Operation.PROBE)  # It counts as measuring.
+        with self.guarded():
+            if self.connection.round_trip(self._group.workers) > LONG_LINK_SECONDS:
+                held = (chunk.holders for chunk in plan.assignments if chunk.holds)
+                peers = sorted({peer for holders in held for peer in holders} - {self.worker})
+                burst = torch.zeros(int(4 * load) + 1, dtype=torch.uint8, device="cpu")
+                self.connection.gather_rows([self.worker, *peers], burst)
+        self._header = header
 
     def _check_agreement(self, mine: _WireHeader, worker: int, theirs: _WireHeader) -> None:
         if theirs[:3] != mine[:3]:

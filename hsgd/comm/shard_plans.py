@@ -40,7 +40,9 @@ def chunk_bytes(total: int, tree: Node, flat: bool, large: bool) -> int:
     """
     if large:
         return LARGE_CHUNK_BYTES if flat else LARGE_CHUNK_BYTES // math.ceil(len(tree.children) / 8)
-    if flat or tree.height == 1:  # a chunk for each worker is enough to share the work
+    if len(tree.workers) == 2 and total <= SWAPPED_BYTES:  # each averages all of it anyway
+        wanted = SWAPPED_BYTES
+    elif flat or tree.height == 1:  # a chunk for each worker is enough to share the work
         wanted = max(total // 8, total // len(tree.workers) + 8 * BLOCK, _SMALL_CHUNK_BYTES)
     elif total <= SWAPPED_BYTES:  # TCP paces a quiet connection, so two deliver sooner than one
         wanted = max(total // 2 + 8 * BLOCK, _SMALLEST_CHUNK_BYTES)

@@ -6,6 +6,7 @@ Unix socket carries only the slot's number and the receipt, and closes when a wo
 
 from __future__ import annotations
 
+import contextlib
 import math
 import struct
 from collections import Counter, deque
@@ -19,6 +20,8 @@ from hsgd.comm.neighbours import SLOT_BYTES, SLOTS, Neighbourhood
 
 #: A notice on the socket says whether it is a receipt, and which slot it is about.
 _NOTICE = struct.Struct("?h")
+#: A longer packet is a short message, which needs no slot and no receipt.
+_LONGEST_PACKET = 256
 #: Waiting for each receipt at once would chain every sender to its receiver's pace.
 _RECEIPTS_OWED = 2
 _MOST_VIEWS = 1024
@@ -43,10 +46,24 @@ class SharedMemory:
         self._arrived: dict[tuple[int, int], int] = {}
         self._borrowed: list[tuple[int, int]] = []
         self._views: dict[object, Tensor] = {}
+        self._short: dict[int, deque[bytes]] = {peer: deque() for peer in self.peers}
 
     def reaches(self, peer: int, size: int) -> bool:
         """Return whether a message of ``size`` bytes to or from ``peer`` can go through memory."""
         return size <= SLOT_BYTES and peer in self._neighbourhood.sockets
+
+    def send_short(self, peer: int, message: bytes) -> None:
+        """Send a notice, or a message that is a little longer, on the socket itself."""
+        try:
+            self._neighbourhood.sockets[peer].send(message)
+        except OSError as error:
+            raise PeerLost(peer, isinstance(error, TimeoutError)) from error
+
+    def receive_short(self, peer: int) -> bytes:
+        """Wait for the peer's next short message."""
+        while not self._short[peer]:
+            self._listen(peer)
+        return self._short[peer].popleft()
 
     def send(self, values: Tensor, readers: Sequence[int]) -> int:
         """Copy ``values`` to a free slot, notify the ``readers``, and return the slot's number."""
@@ -56,7 +73,7 @@ class SharedMemory:
         self._view(None, slot, values.shape, values.dtype).copy_(values)
         self._readers[slot] = set(readers)
         for peer in readers:
-            self._tell(peer, False, slot)
+            self.send_short(peer, _NOTICE.pack(False, slot))
         return slot
 
     def await_receipts(self, slot: int) -> None:
@@ -84,13 +101,23 @@ class SharedMemory:
         """Send receipts for all messages received so far, whose slots may then be overwritten."""
         while self._borrowed:
             peer, slot = self._borrowed.pop()
-            self._tell(peer, True, slot)
+            # A peer that has sent its last may have gone. If it is needed again, that shows then.
+            with contextlib.suppress(PeerLost):
+                self.send_short(peer, _NOTICE.pack(True, slot))
 
     def drain(self) -> None:
-        """Send and collect all receipts, so that a worker may exit after its last round."""
+        """Send all receipts and collect all but one, so that a worker may exit after its round.
+
+        Closing a socket with unread packets makes the peer lose its own unread ones. That does no
+        harm after the last receipt, which shows that the peer has read all our messages.
+        """
         self.release()
-        while self._awaited:
-            self._reclaim()
+        while len(self._awaited) > 1:
+            try:
+                self._reclaim()
+            except PeerLost as lost:
+                if lost.timed_out:
+                    raise
         self._free.sort(reverse=True)
 
     def close(self) -> None:
@@ -120,15 +147,13 @@ class SharedMemory:
             self._listen(min(self._readers[slot]))
         self._free.append(slot)
 
-    def _tell(self, peer: int, is_receipt: bool, slot: int) -> None:
-        try:
-            self._neighbourhood.sockets[peer].send(_NOTICE.pack(is_receipt, slot))
-        except OSError as error:
-            raise PeerLost(peer, isinstance(error, TimeoutError)) from error
-
     def _listen(self, peer: int) -> None:
         try:
-            is_receipt, slot = _NOTICE.unpack(self._neighbourhood.sockets[peer].recv(_NOTICE.size))
+            packet = self._neighbourhood.sockets[peer].recv(_LONGEST_PACKET)
+            if len(packet) > _NOTICE.size:
+                self._short[peer].append(packet)
+                return
+            is_receipt, slot = _NOTICE.unpack(packet)
         except (OSError, struct.error) as error:  # a closed socket reads as zero bytes
             raise PeerLost(peer, isinstance(error, TimeoutError)) from error
         if is_receipt:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from hsgd.comm import shard_plans
-from hsgd.comm.base import ShardPlan
+from hsgd.comm.base import Path, ShardPlan
 from hsgd.comm.connection import Connection
 from hsgd.comm.options import TransportOptions
 from hsgd.comm.pacing import Pacing
 from hsgd.comm.tree import MAX_FAN_IN, build_tree
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level
+
+_MOST_KEPT = 8
 
 
 class Topology:
@@ -50,10 +56,20 @@ class Topology:
         flat = self.one_domain or asked == "flat" or (one_hop and asked == "auto")
         too_many = len(group.workers) > 2 * MAX_FAN_IN and not self._backend
         self.pacing = Pacing(flat, settled=not self.has_choice or too_many)
+        self._plans: dict[tuple[int, int, bool, bool], ShardPlan] = {}
+        self.recent_paths: deque[tuple[Any, Sequence[Path]]] = deque(maxlen=_MOST_KEPT)
 
     def plan(self, size: int, itemsize: int, to_first: bool, may_be_flat: bool) -> ShardPlan:
         """Shard ``size`` values that have no state, for the algorithm that is now in use."""
-        tree, flat = self.trees[0], self.one_domain or (self.pacing.flat and may_be_flat)
+        key = size, itemsize, to_first, self.one_domain or (self.pacing.flat and may_be_flat)
+        if key not in self._plans:
+            if len(self._plans) >= _MOST_KEPT:
+                self._plans.clear()
+            self._plans[key] = self._new_plan(*key)
+        return self._plans[key]
+
+    def _new_plan(self, size: int, itemsize: int, to_first: bool, flat: bool) -> ShardPlan:
+        tree = self.trees[0]
         usual = shard_plans.chunk_bytes(size * itemsize, tree, flat, large=bool(self._backend))
         cuts = shard_plans.cut_plain(size, (self._options.bucket_bytes or usual) // itemsize)
         if flat and self._backend:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
@@ -93,7 +93,7 @@ class Context:
         """Complete a header with the tensors' layout, and the workers that are not finite."""
         self.refresh()
         broken = tuple(self.comm.local_workers[row] for row in self.payload.nonfinite_rows())
-        return replace(header, layout=self.payload.layout, nonfinite=broken)
+        return header._replace(layout=self.payload.layout, nonfinite=broken)
 
     def checksum(self, slots: slice) -> int:
         """Take a checksum of these parameters' values."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 
 from hsgd.comm.handshake import Header, Operation, describe_handshake
 from hsgd.engine.context import Context
@@ -37,7 +36,7 @@ def raise_or_heal(
     elif state is not None and not replaced:
         # They take the mean of the others, who keep what they have.
         announced = context.announce(header)
-        announced = replace(announced, nonfinite=mine or announced.nonfinite)
+        announced = announced._replace(nonfinite=mine or announced.nonfinite)
         rescue = Round(context, [group], announced).run(writes=bool(mine))
         if len(rescue.nonfinite) == context.comm.hierarchy.workers:
             _fail(context, group, header, rescue.nonfinite)

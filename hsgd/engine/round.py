@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -101,8 +101,7 @@ class Round:
         self.outcome = Outcome(header.step, overlapped, due)
         self.outcome.shared = not overlapped or self.comm.shares_in_background
         self._summary = ParameterSummary.of(context.replicas.synced, counts)
-        self._header = replace(
-            header,
+        self._header = header._replace(
             anchor_checksum=sum(fragment.anchor_checksum for fragment in self._fragments),
             layout=header.layout + (sum(each.chunk_count for each in self._fragments) << 32),
             synced=self._summary.checksum(),

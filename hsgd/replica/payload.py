@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -97,7 +98,7 @@ class Payload:
             [(batch[0] if len(batch) == 1 else torch.cat(batch)).sum() for batch in batches]
             for batches in self._batches.values()
         )
-        if all(torch.stack(sums).isfinite().all() for sums in sums_by_device):
+        if all(math.isfinite(_total(sums)) for sums in sums_by_device):
             return []
         # A sum is the fastest look, but large finite values overflow it too.
         rows: set[int] = set()
@@ -124,6 +125,11 @@ class Payload:
             for start in range(0, len(views), _SMALL_TENSORS_AT_ONCE):
                 batches.setdefault(device, []).append(views[start : start + _SMALL_TENSORS_AT_ONCE])
         return batches
+
+
+def _total(sums: list[Tensor]) -> float:
+    """Add numbers up. An accelerator is asked only once, since each answer makes the host wait."""
+    return sum(map(float, sums)) if sums[0].is_cpu else float(torch.stack(sums).sum())
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:

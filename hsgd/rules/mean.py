@@ -49,6 +49,8 @@ class WeightedMean:
             return torch.lerp(left, right.to(out.dtype), share, out=out)
         if share >= 0.5:
             left, right, share = right, left, 1 - share
+        if self.finite and left is not out and left.dtype == right.dtype == out.dtype:
+            return torch.sub(right, left, out=out).mul_(share).add_(left)  # This needs no room.
         deviations = self.deviation(right, left, share)
         if not self.finite:
             deviations += self.deviation(left, left, 1 - share)

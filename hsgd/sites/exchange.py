@@ -122,7 +122,7 @@ class StoreExchange:
         if (most := participants.all_finished_after) is None:
             return participants
         most = self._await_the_rest(header.step, most, groups[0].interval)
-        return replace(participants, all_finished_after=most)
+        return participants._replace(all_finished_after=most)
 
     def reduce(self, outgoing: Outgoing) -> Reduction:
         (sender,), shared = outgoing.senders, self.shared

@@ -145,3 +145,23 @@ def two_wrappers(group):
 
 def test_two_wrappers_have_rounds_in_flight_at_once(ranks):
     assert ranks(2, two_wrappers) == [(1.5, 32), (3.5, 48)]
+
+
+def on_a_link_that_seems_long(group, compress):
+    x, transport = parameter(*[0.0] * 640), hsgd.TransportOptions(shared_memory=False)
+    levels = [hsgd.Level(1, group_size=2), hsgd.Level(1, compress=compress)]
+    optimizer, measuring = wrap(group, [x], levels, transport=transport), []
+    with mock.patch("hsgd.comm.ranks.LONG_LINK_SECONDS", 0.0):
+        for _ in range(6):
+            push(optimizer, x, 2.0 * group.rank())
+            measuring.append(optimizer.traffic()[-1].measuring_bytes_sent)
+    return x.unique().tolist(), measuring
+
+
+@pytest.mark.parametrize("compress", [None, "bf16"])
+def test_a_long_link_is_primed_once_and_the_means_stay_right(ranks, compress):
+    results = ranks(4, on_a_link_that_seems_long, compress)
+    for values, measuring in results:
+        assert values == [18.0]
+        assert measuring[1] == 0 < measuring[2] == measuring[-1]
+    assert max(measuring[-1] for _, measuring in results) > 4 * 640 * 2

@@ -98,15 +98,16 @@ def long_link(quick: bool) -> Results:
     with two_sites(MEGABITS, ROUND_TRIP) as sites, sites.workers([0, 0, 1, 1]) as pool:
         shape = 16, 2**12 if quick else 2**18
         result = compare(pool, shape, PAIRS, True, repeats, counters=sites.bytes_sent, pause=pause)
-        tiny = {"exact": Level(1), "int4": Level(1, compress="int4")}
-        for kind, level in tiny.items():
-            pool.run(
-                rounds.enter_hsgd, kind, (4, 1000), [Level(1, groups=PAIRS), level], timeout=60
-            )
+        tiny = []
+        for tensors, values in [(4, 1000)] if quick else [(4, 1000), (64, 64), (64, 1000)]:
+            for codec in None, "int4":
+                tiny.append(f"{tensors} tensors of {values} values, {codec or 'exact'}")
+                levels = [Level(1, groups=PAIRS), Level(1, compress=codec)]  # type: ignore[arg-type]
+                pool.run(rounds.enter_hsgd, tiny[-1], (tensors, values), levels, timeout=60)
         trips = rounds.race(pool, tiny, repeats, pause=pause)
     targets = [Target(f"{name}: speed-up", result["ms"]["pytorch"] / result["ms"]["hsgd"], 1.5)]
     for kind, each in trips.items():
-        what = f"there, round trips for 16 kB, {kind}"
+        what = f"there, round trips for {kind}"
         targets.append(Target(what, each.milliseconds / (1e3 * ROUND_TRIP), at_most=1.3))
     return {f"{name}, global": result}, targets
 
@@ -124,7 +125,10 @@ def loopback(quick: bool) -> Results:
             results[f"loopback, {kind}"] = result
             speed_up = result["ms"]["pytorch"] / result["ms"]["hsgd"]
             targets.append(Target(f"loopback, {kind} round: speed-up", speed_up, 1.3))
-        results["loopback, small, group"] = compare(pool, (4, 12_500), PAIRS, False, 5 * repeats)
+        small = compare(pool, (4, 12_500), PAIRS, False, 5 if quick else 600)
+        results["loopback, small, group"] = small
+        speed_up = small["ms"]["pytorch"] / small["ms"]["hsgd"]
+        targets.append(Target("loopback, a model of 0.2 MB: speed-up", speed_up, 1.0))
         results["loopback, 5,000 tensors, global"] = compare(pool, (5000, 8), PAIRS, True, repeats)
         messages = max(pool.run(messages_for_tiny_tensors, 5000, timeout=120))
         targets.append(Target("messages a worker sends for 5,000 tensors", messages, at_most=10))
