@@ -102,7 +102,7 @@ def long_link(quick: bool) -> Results:
         for tensors, values in [(4, 1000)] if quick else [(4, 1000), (64, 64), (64, 1000)]:
             for codec in None, "int4":
                 tiny.append(f"{tensors} tensors of {values} values, {codec or 'exact'}")
-                levels = [Level(1, groups=PAIRS), Level(1, compress=codec)]  # type: ignore[arg-type]
+                levels = [Level(1, groups=PAIRS), Level(1, compress=codec)]
                 pool.run(rounds.enter_hsgd, tiny[-1], (tensors, values), levels, timeout=60)
         trips = rounds.race(pool, tiny, repeats, pause=pause)
     targets = [Target(f"{name}: speed-up", result["ms"]["pytorch"] / result["ms"]["hsgd"], 1.5)]
