@@ -10,7 +10,7 @@ from hsgd.comm.traffic import LevelTraffic
 from hsgd.divergence.split import Divergence
 from hsgd.divergence.tracker import DivergenceTracker
 from hsgd.engine.migration import register_pickled_names as _register_pickled_names
-from hsgd.errors import CheckpointError, MismatchError, NoCheckpoint, SyncError
+from hsgd.errors import CheckpointError, MismatchError, NoCheckpoint, RunEnded, SyncError
 from hsgd.optimizer import HSGD
 from hsgd.planning.auto import Auto
 from hsgd.planning.batches import BalancedBatches
@@ -24,6 +24,8 @@ from hsgd.power.pauses import Pauses
 from hsgd.power.scheduling import PlannedHours, SiteForecast, plan_hours
 from hsgd.power.timetable import Timetable
 from hsgd.prediction.model import TrainedModel, load_model
+from hsgd.run.control import Run
+from hsgd.sampling.batches import SharedBatches
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level
 from hsgd.schedule.recipes import Codec, FlatSpectrum, TopK
@@ -56,7 +58,10 @@ __all__ = [
     "Plan",
     "PlannedHours",
     "QuadraticRule",
+    "Run",
+    "RunEnded",
     "Saving",
+    "SharedBatches",
     "Simulator",
     "SiteForecast",
     "Sites",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
@@ -169,3 +170,25 @@ def new_backend(name: str, store: dist.Store, rank: int, size: int, timeout: tim
     options = kind.Options()
     options._timeout = timeout
     return kind(store, rank, size, options)
+
+
+def fsdp_groups(model: torch.nn.Module | None) -> list[Any]:
+    """List the process groups over which FSDP2 spreads a batch, outermost first."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules() if fsdp is not None and model is not None else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
+            # Older releases of torch have one group of parameters in a module, or None.
+            found = (
+                state._fsdp_param_groups
+                if hasattr(state, "_fsdp_param_groups")
+                else [state._fsdp_param_group]
+            )
+            for each in filter(None, found):
+                return [group for group in each.mesh_info.mesh.get_all_groups() if group.size() > 1]
+    return []
+
+
+def writes_to(tensor: Tensor) -> int:
+    """Count the writes to a tensor that autograd has seen."""
+    return tensor._version

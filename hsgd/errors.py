@@ -35,6 +35,10 @@ class MismatchError(SyncError, ValueError):
     """Workers were constructed with different levels, settings or tensors."""
 
 
+class RunEnded(SyncError):
+    """The run across sites is over, so this job may take no step. It holds the final model."""
+
+
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or loaded. Earlier checkpoints and the model are intact."""
 

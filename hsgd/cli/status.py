@@ -36,7 +36,7 @@ def _status(address: str, watch: float | None) -> str:
     from hsgd.sites.reading import open_run
 
     store, run = open_run(address, 30.0)
-    peers, began = PeerTable(store), time.monotonic()
+    peers, began = PeerTable(store, run.id), time.monotonic()
     peers.look()
     first = peers.heartbeats(peers.authors)
     # Clocks may differ, so the only way to know that a site is alive is to see it beat.

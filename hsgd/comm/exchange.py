@@ -9,7 +9,7 @@ there can a round be missed, and so only that kind can also ``catch_up``.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -146,20 +146,6 @@ class Position(NamedTuple):
     behind: Literal["late", "lost"] | None
 
 
-class Progress(NamedTuple):
-    """What a job has learnt by catching up.
-
-    Attributes:
-        step: its step count now, with the rounds that it has skipped.
-        keeps_learning: whether what its models have learnt should still go into its next round.
-        finished: whether the others have finished, so that the anchor is the final model.
-    """
-
-    step: int
-    keeps_learning: bool
-    finished: bool
-
-
 class Report(NamedTuple):
     """Who was in one round: each contributor's seconds after the first, and why any was refused."""
 
@@ -178,18 +164,46 @@ class ElasticExchange(Exchange, Protocol):
     name: str
     route: str
 
+    #: Whether the others have finished the run, so that this job must leave the model alone.
+    has_ended: bool
+
     @property
     def position(self) -> Position:
         """Where this job stands. Local."""
 
+    @property
+    def steps(self) -> int:
+        """The run's count of steps after the last round that was reported or caught up on."""
+
+    def turn_length(self, interval: int) -> int:
+        """Choose the steps until the next round, where the levels say ``interval``. Local."""
+
+    def end_turn(self, interval: int) -> bool:
+        """Set this turn's work aside for the round that is about to open. Local.
+
+        False if the others have done that work meanwhile, so that the job must take the anchor.
+        """
+
+    def forget_work(self, reason: str | None) -> None:
+        """Note that the job has taken the anchor, and why, if that may have cost it work. Local."""
+
     def is_overtaken(self, step: int) -> bool:
         """Ask whether this job's next round has closed already."""
 
-    def catch_up(self, group: Group, step: int, keep_learning: bool) -> Progress:
-        """Bring the anchor and the outer state to the run's newest round."""
+    def catch_up(self, group: Group, step: int, keep_learning: bool) -> bool:
+        """Bring the anchor and the outer state to the run's newest round.
+
+        Return whether what the job's models have learnt should still go into its next round.
+        """
 
     def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
         """Make the exact mean of all jobs' models the anchor. False if this job missed that."""
+
+    def saved_work(self) -> dict[str, Any]:
+        """Describe, for a state dict, the job's work that no round has taken up. Local."""
+
+    def load_work(self, saved: dict[str, Any] | None, steps: int) -> None:
+        """Take that up again; or, from a state that lacks it, just the ``steps`` of this turn."""
 
     def pause(self, step: int) -> None:
         """Tell the others not to wait for this job until it has caught up."""

@@ -28,7 +28,7 @@ def measure(
     the noise and the divergence without it. Of three, the last two give the noise alone.
     """
     step, hierarchy, weights = run.steps, run.hierarchy, run.weights
-    header = Header(operation, step, layout, step if samples is None else None)
+    header = Header(operation, run.clock, layout, run.clock if samples is None else None)
     with run.measuring(header) as workers:
         if workers.anyone_finished or not samples:
             return None

@@ -46,7 +46,12 @@ class Engine(RoundScheduler):
 
     @property
     def changed_at(self) -> int | None:
-        return self.context.changed_at
+        at = self.context.changed_at
+        return None if at is None else max(at + self.offset, 0)
+
+    @property
+    def phase(self) -> int:
+        return self.context.phase(self.clock)
 
     @property
     def job(self) -> str | None:
@@ -74,10 +79,11 @@ class Engine(RoundScheduler):
             yield Measurement(self.context, header)
 
     def poll(self, operation: Operation, figures: Sequence[float]) -> list[list[float]]:
-        with self.measuring(Header(operation, self.steps, len(figures))) as measurement:
+        with self.measuring(Header(operation, self.clock, len(figures))) as measurement:
             return measurement.poll(figures)
 
     def away(self) -> contextlib.AbstractContextManager[None]:
+        self.begin()
         self.replace_outdated()
         return contextlib.nullcontext() if self.context.elastic is None else membership.away(self)
 
@@ -107,27 +113,27 @@ class Engine(RoundScheduler):
             membership.after_round(self)
 
         def build() -> RuleState | None:
-            state = RuleState.of(self.context, hierarchy, self.steps)
+            state = RuleState.of(self.context, hierarchy, self.clock)
             handover.check(self.state, state)
             return state
 
         with self.stopwatch.timing(Operation.CHANGE_OF_LEVELS), self.precisely():
             if handover.is_retiming(current, hierarchy):  # No model travels.
                 if self.state is not None:
-                    self.state.retime(hierarchy, self.steps)
-                self.adopt(hierarchy, self.state, self.steps)
+                    self.state.retime(hierarchy, self.clock)
+                self.adopt(hierarchy, self.state, self.clock)
                 return
             self.agree_on_parameters()
             self.expect(hierarchy.as_json())
             new = self._agreed(build, lambda state: state.describe() if state else [])
             self.land(None)
-            inheritance = handover.Inheritance(self.state, new, self.steps, lazily)
+            inheritance = handover.Inheritance(self.state, new, self.clock, lazily)
             differ = not self.at_common_point or any(level.compress for level in current.levels)
             if differ and not inheritance.anchor:
                 self.synchronize()
-            self.adopt(hierarchy, new, self.steps)
+            self.adopt(hierarchy, new, self.clock)
             if new is not None:
-                new.follow_user(self.steps)
+                new.follow_user(self.clock)
             inheritance.pass_on()
             self.at_common_point &= not inheritance.anchor
 
@@ -168,7 +174,7 @@ class Engine(RoundScheduler):
     def saved_rules(self) -> dict[str, Any] | None:
         """Return the rules' part of a state dict, if any level keeps state."""
         self.renew_state()
-        return stored_rules.saved_form(self.state, self.steps)
+        return stored_rules.saved_form(self.state, self.clock)
 
     def expect(self, levels: Sequence[dict[str, Any]]) -> None:
         overlapping = sum("overlap_steps" in level["options"] for level in levels)
@@ -189,9 +195,16 @@ class Engine(RoundScheduler):
     def connect(self, purpose: str) -> list[Connection]:
         found = self._among_shards(purpose)
         if isinstance(self.comm, RankCommunicator):
-            with self.comm.connection.guard(purpose, self.steps, None):
+            with self.comm.connection.guard(purpose, self.clock, None):
                 found.insert(0, self.comm.connection.another(purpose))
         return found
+
+    def require_alike(self, what: str, settings: object) -> None:
+        """Raise on all workers unless they have given ``what`` the same settings. Collective."""
+        digests = self.poll(Operation.COMPARING, [zlib.crc32(repr(settings).encode())])
+        for worker in (at for at, digest in enumerate(digests) if digest != digests[0]):
+            message = f"worker {worker} has given {what} other arguments than worker 0"
+            raise MismatchError(message, step=self.steps, worker=worker)
 
     def close(self) -> None:
         """Release all connections. A round in flight is waited for, so that peers can finish."""

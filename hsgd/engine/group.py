@@ -161,9 +161,9 @@ class GroupState:
         """Drop all state, since the user has replaced the weights that it belongs to."""
         if self._is_shared:
             warnings.warn(
-                "weights were loaded after this site had joined the run, so their difference from "
+                "weights were loaded after this site had begun to train, so their difference from "
                 "the run's model counts as this site's training. To start a run from them, load "
-                "them before constructing the optimizer",
+                "them before the first step",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -33,6 +33,8 @@ def raise_or_heal(
     if state is not None and len(broken) == len(group.workers):
         # Nobody in this job is sound, so it takes the result of the run's other jobs.
         state.take_anchor()
+        if context.elastic is not None:
+            context.elastic.forget_work("its model was not finite")
     elif state is not None and not replaced:
         # They take the mean of the others, who keep what they have.
         announced = context.announce(header)

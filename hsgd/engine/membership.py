@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +29,18 @@ if TYPE_CHECKING:
 _MOST_CHASES = 3
 #: Where a state dict keeps the job's position, among the observers' entries.
 _POSITION_KEY = "sites"
+
+
+@dataclass
+class Turn:
+    """The steps from one round across sites to the next, by the job's clock.
+
+    A slow site takes fewer steps than its levels say, so that it comes in time. Its clock then
+    skips the rest of the interval. ``due`` is ``None`` for a job that is not a site.
+    """
+
+    began: int = 0
+    due: int | None = None
 
 
 def as_one_child(given: Hierarchy) -> Hierarchy:
@@ -61,49 +73,60 @@ def under_the_same_rule(state: RuleState, new: Hierarchy) -> Hierarchy:
     raise ValueError("across sites, only periods and the overlap's length may change")
 
 
-def catch_up(scheduler: RoundScheduler, keep_learning: bool) -> bool:
-    """Bring the job to the run's newest round. Return whether the others have finished there.
+def plan_turn(scheduler: RoundScheduler) -> None:
+    """Set the step of the next round across sites, if the job has joined any. Local."""
+    if scheduler.context.elastic is not None:
+        interval = scheduler.hierarchy.everyone.interval
+        start = scheduler.clock - scheduler.context.phase(scheduler.clock) % interval
+        length = scheduler.context.elastic.turn_length(interval)
+        scheduler.turn.due = max(start + length, scheduler.clock + 1)
+
+
+def skip_to_round(scheduler: RoundScheduler, may_chase: bool) -> None:
+    """At a turn's end, move the clock to the end of an interval, where all levels have a round.
+
+    An overlapped round shows only as it lands that its contribution came late. A job that caught up
+    then would be late for the next round too, and for ever. So it ``may_chase`` before it sends.
+    """
+    exchange, state = _parts_of(scheduler)
+    if scheduler.has_just_caught_up and may_chase and state.last.level.overlap_steps:
+        for _ in range(_MOST_CHASES):
+            if exchange.has_ended or not exchange.is_overtaken(scheduler.clock):
+                break
+            catch_up(scheduler, keep_learning=True)
+        scheduler.has_just_caught_up = False
+    scheduler.turn.due = scheduler.clock
+    _move_clock(scheduler, -state.context.phase(scheduler.clock) % state.last.group.interval)
+
+
+def end_turn(scheduler: RoundScheduler) -> None:
+    """Hand the turn's work to the round that is about to open."""
+    exchange, state = _parts_of(scheduler)
+    scheduler.turn.began = scheduler.clock
+    if not exchange.end_turn(state.last.group.interval):
+        _drop_work(scheduler)
+
+
+def catch_up(scheduler: RoundScheduler, keep_learning: bool) -> None:
+    """Bring the job to the run's newest round.
 
     If it may ``keep_learning``, each worker moves as the anchor does, and so its own training goes
     into the next round. Otherwise all take the anchor.
     """
     exchange, state = _parts_of(scheduler)
-    last, steps = state.last, scheduler.steps
+    last = state.last
     with scheduler.stopwatch.timing(Operation.CATCHING_UP), scheduler.precisely(), torch.no_grad():
         scheduler.land(None)
         state.land_deferred(last.group.level, None)
         before = [fragment.chain.anchor.clone() for fragment in last.fragments if keep_learning]
-        progress = exchange.catch_up(last.group, steps, keep_learning)
-        if progress.keeps_learning:
+        if exchange.catch_up(last.group, scheduler.clock, keep_learning):
             state.follow_anchor(before)
         else:
-            state.take_anchor()
-            for fragment in last.fragments:
-                if fragment.chain.feedback.residual is not None:
-                    fragment.chain.feedback.residual.stored.zero_()
-            scheduler.at_common_point = True
-    scheduler.steps, scheduler.has_just_caught_up = progress.step, True
-    for observer in scheduler.observers if progress.step != steps else ():
-        observer.on_jump()
-    return progress.finished
-
-
-def before_round(scheduler: RoundScheduler) -> bool:
-    """Make sure that a job which has just caught up is not late already. False if the run is over.
-
-    An overlapped round shows only as it lands that its contribution came late. A job that caught up
-    then would be late for the next round too, and for ever. So it looks before it sends.
-    """
-    exchange, state = _parts_of(scheduler)
-    group = state.last.group
-    if state.last.level.overlap_steps and not state.context.phase(scheduler.steps) % group.interval:
-        for _ in range(_MOST_CHASES):
-            if not exchange.is_overtaken(scheduler.steps):
-                break
-            if catch_up(scheduler, keep_learning=True):
-                return False
-        scheduler.has_just_caught_up = False
-    return True
+            _drop_work(scheduler)
+    scheduler.has_just_caught_up = True
+    _follow_count(scheduler)
+    # Errors name the clock, so it should be the run's count wherever the periods allow.
+    _move_clock(scheduler, max(scheduler.offset, 0) // last.group.period * last.group.period)
 
 
 def after_round(scheduler: RoundScheduler) -> None:
@@ -113,23 +136,29 @@ def after_round(scheduler: RoundScheduler) -> None:
         return
     if behind := exchange.position.behind:
         catch_up(scheduler, keep_learning=behind == "late")
-    for report in exchange.reports():
+    reports = [*exchange.reports()]
+    if reports:
+        _follow_count(scheduler)
+    for report in reports:
         for observer in scheduler.observers:
             observer.on_contributors(report)
 
 
 def finish(scheduler: RoundScheduler) -> bool:
-    """Take the exact mean of all jobs' models. False if another turns out to be training still."""
+    """Take the exact mean of all jobs' models. False if this job has missed that."""
     exchange, state = _parts_of(scheduler)
-    context = state.context
+    context, scheduler.turn.began = state.context, scheduler.clock
     with scheduler.stopwatch.timing(Operation.SYNCHRONIZE), torch.no_grad():
         context.refresh()
-        while not exchange.finish(scheduler.steps, context.parameters, context.payload.buffers):
-            if not catch_up(scheduler, keep_learning=True):
-                return False
-        state.take_anchor()
+        if took_part := exchange.finish(
+            scheduler.clock, context.parameters, context.payload.buffers
+        ):
+            state.take_anchor()
+        else:
+            catch_up(scheduler, keep_learning=True)
     after_round(scheduler)
-    return True
+    plan_turn(scheduler)
+    return took_part
 
 
 @contextlib.contextmanager
@@ -138,7 +167,7 @@ def away(scheduler: RoundScheduler) -> Iterator[None]:
     exchange, _ = _parts_of(scheduler)
     scheduler.land(None)
     after_round(scheduler)
-    exchange.pause(scheduler.steps)
+    exchange.pause(scheduler.clock)
     yield
     catch_up(scheduler, keep_learning=True)
 
@@ -148,7 +177,13 @@ def saved_position(scheduler: RoundScheduler) -> dict[str, Any]:
     exchange, state = _parts_of(scheduler)
     for flight in state.in_flight.values():  # Its end moves the position.
         flight.wait()
-    return {_POSITION_KEY: exchange.position._asdict()}
+    own = {"offset": scheduler.offset, "work": exchange.saved_work(), **asdict(scheduler.turn)}
+    return {_POSITION_KEY: exchange.position._asdict() | own}
+
+
+def saved_offset(saved: dict[str, Any]) -> int:
+    """Read from ``saved_position`` how far the run's count was ahead of the job's clock."""
+    return int(saved.get(_POSITION_KEY, {}).get("offset", 0))
 
 
 def stands_at(scheduler: RoundScheduler, saved: dict[str, Any]) -> bool:
@@ -157,9 +192,54 @@ def stands_at(scheduler: RoundScheduler, saved: dict[str, Any]) -> bool:
     if then.get("run") != now["run"]:
         raise ValueError(
             "this state was not saved in the run that the store holds. To start a run from a "
-            "checkpoint, load hsgd.load_mean(folder) into the model before constructing HSGD"
+            "checkpoint, load hsgd.load_mean(folder) into the model before its first step"
         )
-    return then == now and not then["behind"]
+    is_there = then["round"] == now["round"] and not (then["behind"] or now["behind"])
+    return is_there and not scheduler.has_ended
+
+
+def resume_turn(scheduler: RoundScheduler, saved: dict[str, Any]) -> None:
+    """Take up the turn of a state that the job ``stands_at``. Local."""
+    (exchange, state), then = _parts_of(scheduler), saved[_POSITION_KEY]
+    in_turn = state.context.phase(scheduler.clock) % state.last.group.interval
+    turn = Turn(then.get("began", scheduler.clock - in_turn), then.get("due", scheduler.turn.due))
+    scheduler.turn = turn
+    exchange.load_work(then.get("work"), scheduler.clock - turn.began)
+    if state.last.group in state.in_flight:  # Its record has been heard, so no report will come.
+        scheduler.offset = exchange.steps - turn.began
+
+
+def restart_turn(scheduler: RoundScheduler) -> None:
+    """Go back to the turn's first step, since the work in it is to be replaced. Local."""
+    scheduler.clock = max(scheduler.turn.began, scheduler.context.changed_at or 0)
+    scheduler.turn.began = scheduler.clock
+    scheduler.offset = _parts_of(scheduler)[0].steps - scheduler.clock
+
+
+def _follow_count(scheduler: RoundScheduler) -> None:
+    """The count is the last record's, plus the steps that this job has taken since that round."""
+    offset = _parts_of(scheduler)[0].steps - scheduler.turn.began
+    if offset != scheduler.offset:
+        scheduler.offset = offset
+        for observer in list(scheduler.observers):
+            observer.on_jump()
+
+
+def _move_clock(scheduler: RoundScheduler, by: int) -> None:
+    """Move the clock and the turn alike, so that the run's count stays as it is."""
+    scheduler.clock, scheduler.offset = scheduler.clock + by, scheduler.offset - by
+    scheduler.turn = Turn(scheduler.turn.began + by, (scheduler.turn.due or 0) + by)
+
+
+def _drop_work(scheduler: RoundScheduler) -> None:
+    _, state = _parts_of(scheduler)
+    scheduler.land(None)
+    with torch.no_grad():
+        state.take_anchor()
+    for fragment in state.last.fragments:
+        if fragment.chain.feedback.residual is not None:
+            fragment.chain.feedback.residual.stored.zero_()
+    scheduler.at_common_point = True
 
 
 def _parts_of(scheduler: RoundScheduler) -> tuple[ElasticExchange, RuleState]:

@@ -33,6 +33,22 @@ class Observer:
         """Whether ``on_gradients`` should be called at this step."""
         return False
 
+    def on_begin(self) -> None:
+        """The job is at its first step, or in ``finish()`` without one. It may communicate."""
+
+    def on_zero_grad(self) -> None:
+        """The user clears the gradients, perhaps on this worker only."""
+
+    def before_update(self) -> None:
+        """The user has called ``step()``, and its hooks have yet to run."""
+
+    def voids_update(self) -> bool:
+        """Whether ``step()`` must do nothing, since its batch is not for this job to train on."""
+        return False
+
+    def on_update(self) -> None:
+        """The inner optimizer has stepped, and the rounds that are due come next."""
+
     def on_gradients(self, *, finished: bool, grad_scale: Tensor | None) -> None:
         """The update is about to use the gradients. ``finished`` marks a step of ``finish()``."""
 
@@ -64,7 +80,10 @@ class Observer:
         """All workers have finished, and they hold the mean."""
 
     def on_jump(self) -> None:
-        """The step count was set: by ``finish()``, by loading or by catching up."""
+        """The step count was set: by ``finish()``, by loading or by a round across sites."""
+
+    def on_load(self, steps: int) -> None:
+        """A state is being loaded that was saved after so many steps."""
 
     def state(self) -> dict[str, Any]:
         """Return what it keeps in the optimizer's state, as JSON values under names of its own."""
@@ -77,7 +96,8 @@ class Observer:
 class ObservedRun(Protocol):
     """A run, as its observers see it."""
 
-    steps: int
+    #: The count by which rounds fall due. Unlike ``steps``, no other site has a say in it.
+    clock: int
     warmup_steps: int
     seed: int
     #: Whether no step has been taken since all workers last held the same model.
@@ -92,6 +112,14 @@ class ObservedRun(Protocol):
     #: Every worker's weight, and the workers in this process.
     weights: tuple[float, ...]
     local_workers: range
+
+    @property
+    def steps(self) -> int:
+        """The run's count of steps."""
+
+    @property
+    def phase(self) -> int:
+        """The clock since the levels were last changed, in which all periods begin at 0."""
 
     @property
     def hierarchy(self) -> Hierarchy:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -30,7 +31,11 @@ class RoundScheduler:
     A front end calls ``prepare`` before an inner step and ``after_step`` after it.
 
     Attributes:
-        steps: how many have been taken.
+        clock: the count by which rounds fall due. Inside one job, it is the steps taken.
+        offset: what a run across sites has counted beyond that.
+        turn: across sites, the stretch of the clock that ends with the next global round.
+        has_begun: whether the first step, or ``finish()``, has been called.
+        loaded_entries: the observers' entries in the last loaded state, for those that come later.
         state: that of the levels' rules, if any keeps state.
         at_common_point: whether no step has been taken since all workers last held the same model.
         untouched: whether nothing has been stepped or loaded yet.
@@ -43,13 +48,24 @@ class RoundScheduler:
     def __init__(self, context: Context, warmup_steps: int) -> None:
         self.context, self.comm, self.stopwatch = context, context.comm, context.comm.stopwatch
         self.mean, self.warmup_steps = MeanView(context.replicas), warmup_steps
-        self.steps = self.rounds_moved = 0
+        self.clock = self.offset = self.rounds_moved = 0
+        self.turn, self.loaded_entries = membership.Turn(), dict[str, Any]()
         self.at_common_point = self.untouched = True
-        self.is_outdated = self.has_just_caught_up = False
+        self.has_begun = self.is_outdated = self.has_just_caught_up = False
         self.held: list[int] = []
         self.observers: list[Observer] = []
         self._routes: dict[int, str] = {}
         self.adopt(self.hierarchy, RuleState.of(context, self.hierarchy, 0), None)
+
+    @property
+    def steps(self) -> int:
+        """The run's count of steps."""
+        return self.clock + self.offset
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether other sites have finished the run, so that this job may take no step."""
+        return self.context.elastic is not None and self.context.elastic.has_ended
 
     @property
     def hierarchy(self) -> Hierarchy:
@@ -69,6 +85,7 @@ class RoundScheduler:
         self._with_state = self.context.levels_with_state(hierarchy)
         depth = len(hierarchy.levels)  # The outermost level goes on counting.
         self.held, self._unlogged = ([0] * depth + self.held)[-depth:], set(range(depth))
+        membership.plan_turn(self)
         for observer in self.observers:
             observer.on_new_levels()
 
@@ -104,7 +121,15 @@ class RoundScheduler:
         replicas.synced.look_for_thaw(counting)
         self.untouched = False
         if self.state is not None and (state := self.renew_state()) is not None:
-            state.follow_user(self.steps)
+            state.follow_user(self.clock)
+
+    def begin(self) -> None:
+        """Tell the observers, once, that the user has done setting up. Collective."""
+        if not self.has_begun:
+            self.replace_outdated()
+            self.has_begun = True
+            for observer in list(self.observers):
+                observer.on_begin()
 
     def replace_outdated(self) -> None:
         """If the weights that were loaded are older than the run's, take the run's. Collective."""
@@ -121,7 +146,7 @@ class RoundScheduler:
                 _log.warning("the parameters have changed, so the level options start afresh")
             self.state.drop_in_flight()
             self.state = None  # This comes first, to make room.
-            self.state = RuleState.of(self.context, self.hierarchy, self.steps)
+            self.state = RuleState.of(self.context, self.hierarchy, self.clock)
         return self.state
 
     def precisely(self) -> contextlib.AbstractContextManager[None]:
@@ -131,7 +156,7 @@ class RoundScheduler:
 
     def agree_on_parameters(self) -> None:
         """Make all workers sync the same parameters, before the levels change. Collective."""
-        self.comm.handshake(self._everyone, Header(Operation.CHANGE_OF_LEVELS, self.steps))
+        self.comm.handshake(self._everyone, Header(Operation.CHANGE_OF_LEVELS, self.clock))
         own = ParameterSummary.of(self.context.replicas.synced, self._counts)
         heard = [ParameterSummary(*each) for each in self.comm.gather(self._everyone[0], [*own])]
         merged, alike = ParameterSummary.merged(heard, [False] * len(heard))
@@ -140,16 +165,28 @@ class RoundScheduler:
 
     def will_move(self) -> bool:
         """Whether a round is due, or lands, after the next step."""
-        step = self.steps + 1
+        step = self.clock + 1
         lands = self.state is not None and bool(self.state.lands_by(step))
-        return lands or step <= self.warmup_steps or bool(self.comm.due(self.context.phase(step)))
+        return lands or step <= self.warmup_steps or bool(self._due_after(step))
 
     def after_step(self) -> None:
         """Count an inner step, and land and hold the rounds that are due after it."""
-        self.steps += 1
+        self.clock += 1
+        for observer in self.observers:
+            observer.on_update()
         self._run_due(None)
         for observer in self.observers:
             observer.on_step()
+
+    def sit_out(self) -> None:
+        """Across sites: see a global round through now, though the turn is not over. Collective."""
+        self.begin()
+        self.prepare("drawing batches", counting=False)
+        if self.state is not None and self.hierarchy.everyone not in self.state.in_flight:
+            self.turn.due = self.clock
+            self._run_due(None)
+        self.land(None)
+        self._follow_membership()
 
     def synchronize(self) -> None:
         """Give all of the job's workers their exact mean. The schedule does not move."""
@@ -162,7 +199,7 @@ class RoundScheduler:
 
         def take_mean() -> bool:
             with self.stopwatch.timing(Operation.AVERAGED), self.precisely():
-                header = Header(Operation.AVERAGED, self.steps)
+                header = Header(Operation.AVERAGED, self.clock)
                 return self._try_plainly(self._everyone, header).summary is None
 
         self.replace_outdated()
@@ -170,32 +207,12 @@ class RoundScheduler:
 
     def finish(self) -> None:
         """Follow the schedule without stepping until a global round finds everyone finished."""
+        self.begin()
         self.prepare("finish()")
-        taken, level, phase = self.steps, 0, self.context.phase
         for observer in self.observers:
             observer.on_out_of_data()
-        while True:
-            self.show_gradients(finished=True)
-            interval = self._groups_at(level)[0].interval
-            warming_up = self.steps < self.warmup_steps
-            self.steps += 1 if warming_up else interval - phase(self.steps) % interval
-            (group,) = self._everyone if warming_up else self.comm.due(phase(self.steps))
-            if (most := self._run_due(taken)) is not None:
-                if (group,) == self._everyone:
-                    break
-                level = max(level, group.level + 1)  # Nothing more can change inside this group.
-        with self.precisely():
-            if self.state is not None:
-                self.state.drop_in_flight()
-            if group.level in self._with_state and not warming_up:
-                self.held[-1] -= 1  # That round was called off for this one.
-                self._synchronize(Operation.SYNCHRONIZE, None)
-            self.steps = most
-            if self.state is not None:
-                self.state.after_synchronize(most)
-            all_have_finished = self.context.elastic is None or membership.finish(self)
-        if not all_have_finished:
-            return self.finish()
+        while not self.has_ended and not self._try_to_finish():
+            pass
         for observer in self.observers:
             observer.on_finish()
             observer.on_jump()
@@ -219,27 +236,66 @@ class RoundScheduler:
             return self.context.elastic.route
         return self.comm.route(level)
 
+    def _try_to_finish(self) -> bool:
+        """Return False if another site turns out to be training still, or has ended the run."""
+        taken, level = self.clock, 0
+        while True:
+            self.show_gradients(finished=True)
+            interval = self._groups_at(level)[0].interval
+            warming_up = self.clock < self.warmup_steps
+            self.clock += 1 if warming_up else interval - self.context.phase(self.clock) % interval
+            self.clock = min(self.clock, self.turn.due or self.clock)
+            groups = self._due_after(self.clock)
+            most = self._run_due(taken)
+            if self.has_ended:
+                return False
+            if most is not None and groups == self._everyone:
+                break
+            if most is not None:  # Nothing more can change inside this group.
+                level = max(level, groups[0].level + 1)
+        with self.precisely():
+            if self.state is not None:
+                self.state.drop_in_flight()
+            if groups[0].level in self._with_state and not warming_up:
+                self.held[-1] -= 1  # That round was called off for this one.
+                self._synchronize(Operation.SYNCHRONIZE, None)
+            self.clock = most
+            if self.state is not None:
+                self.state.after_synchronize(most)
+            return self.context.elastic is None or membership.finish(self)
+
+    def _due_after(self, step: int) -> tuple[Group, ...]:
+        """List the local groups whose rounds are due. Across sites, the turn has a say."""
+        if step <= self.warmup_steps or step == self.turn.due:
+            return self._everyone
+        groups = self.comm.due(self.context.phase(step))
+        if self.turn.due is not None and groups == self._everyone:
+            return self._groups_at(groups[0].level - 1) if groups[0].level else ()
+        return groups
+
     def _run_due(self, finished_after: int | None) -> int | None:
         """Land and hold this step's rounds. If all members have finished, return their most steps.
 
         A worker that is out of data gives the steps that it ``finished_after``.
         """
-        is_training = finished_after is None
-        if self.has_just_caught_up and is_training and not membership.before_round(self):
-            return None
+        is_training, ends_turn = finished_after is None, self.clock == self.turn.due
+        if ends_turn:
+            membership.skip_to_round(self, may_chase=is_training)
         self.at_common_point = False
-        self.land(self.steps, finished_after)
+        self.land(self.clock, finished_after)
         self._follow_membership()
-        warming_up = self.steps <= self.warmup_steps
-        groups = self._everyone if warming_up else self.comm.due(self.context.phase(self.steps))
-        if not groups:
+        if self.has_ended or not (groups := self._due_after(self.clock)):
             return None
         with self.precisely():
-            if warming_up:
+            if self.clock <= self.warmup_steps:
                 most = self._synchronize(Operation.ROUND, finished_after)
             else:
-                most = self._hold(groups, Header(Operation.ROUND, self.steps, 0, finished_after))
+                if ends_turn:
+                    membership.end_turn(self)
+                most = self._hold(groups, Header(Operation.ROUND, self.clock, 0, finished_after))
                 self._follow_membership()
+                if ends_turn:
+                    membership.plan_turn(self)
         for observer in list(self.observers) if groups == self._everyone else ():
             observer.on_global_round(finished=not is_training)
         return most
@@ -318,7 +374,7 @@ class RoundScheduler:
     def _announced(self, header: Header) -> Header:
         header = self.context.announce(header)
         if self.state is not None:
-            self.state.grow(self.steps)
+            self.state.grow(self.clock)
             self.context.refresh()
         return header
 
@@ -332,8 +388,8 @@ class RoundScheduler:
         replicas.widen()
         if (state := self.renew_state(anyway=not summary.nested)) is not None:
             for count in summary.counts if summary.nested else ():
-                state.grow(self.steps, count)
-            state.follow_user(self.steps)
+                state.grow(self.clock, count)
+            state.follow_user(self.clock)
 
     def _conclude(
         self, groups: Sequence[Group], operation: Operation, outcome: Outcome, replaced: bool
@@ -354,10 +410,10 @@ class RoundScheduler:
         for state in self.state.groups.values() if self.state else ():
             state.release_room()
         with self.stopwatch.timing(Operation.SYNCHRONIZE):
-            header = Header(operation, self.steps, 0, finished_after)
+            header = Header(operation, self.clock, 0, finished_after)
             most = self._hold_plainly(self._everyone, header)
             if self.state is not None:
-                self.state.after_synchronize(self.steps)
+                self.state.after_synchronize(self.clock)
         self.held[-1] += 1
         self.at_common_point = True
         return most

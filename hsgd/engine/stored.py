@@ -82,6 +82,11 @@ class Schedule:
             f"version {_SCHEDULE_VERSION}: upgrade hsgd"
         )
 
+    @property
+    def clock(self) -> int:
+        """The job's own count, by which its rounds fall due."""
+        return self.steps - membership.saved_offset(self.listeners)
+
     def __str__(self) -> str:
         return json.dumps({"version": _SCHEDULE_VERSION} | asdict(self))
 
@@ -140,7 +145,7 @@ def prepared(
     unknown = options is None and schedule.roster is None and schedule.at_common_point
     replicas.synced = SyncedParameters(listed) if unknown else current.loaded(schedule.roster)
     try:
-        return hierarchy, stored_rules.prepared(state, options, schedule.steps), replicas.synced
+        return hierarchy, stored_rules.prepared(state, options, schedule.clock), replicas.synced
     finally:
         replicas.synced = current
 
@@ -157,12 +162,15 @@ def restore(
     if scheduler.state is not None:
         scheduler.state.drop_in_flight()
     scheduler.context.replicas.synced, scheduler.untouched = synced, False
-    scheduler.steps, scheduler.at_common_point = schedule.steps, schedule.at_common_point
+    scheduler.clock, scheduler.offset = schedule.clock, schedule.steps - schedule.clock
+    scheduler.at_common_point = schedule.at_common_point
     if state is not None and options is not None:
         stored_rules.restore(state, options)
     elif state is not None:
         state.started = False
     scheduler.adopt(hierarchy, state, schedule.changed_at)
+    if scheduler.context.elastic is not None:
+        membership.resume_turn(scheduler, schedule.listeners)
     scheduler.is_outdated = False
     _tell_observers(scheduler, schedule)
 
@@ -175,13 +183,14 @@ def restore_outdated(scheduler: RoundScheduler, schedule: Schedule) -> None:
     """
     assert scheduler.state is not None
     scheduler.state.drop_in_flight()
-    interval = scheduler.hierarchy.everyone.interval
-    scheduler.steps -= scheduler.context.phase(scheduler.steps) % interval
+    membership.restart_turn(scheduler)
     scheduler.is_outdated = True
     _tell_observers(scheduler, schedule)
 
 
 def _tell_observers(scheduler: RoundScheduler, schedule: Schedule) -> None:
+    scheduler.loaded_entries = schedule.listeners
     for observer in scheduler.observers:
+        observer.on_load(schedule.steps)
         observer.load_state(schedule.listeners)
         observer.on_jump()

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from hsgd.engine import membership
 from hsgd.engine.context import Context
 from hsgd.engine.engine import Engine
-from hsgd.engine.observers import Observer
 from hsgd.optimizer.agreement import confirm
+from hsgd.optimizer.schedulers import Schedulers
 from hsgd.planning.across import StoreLink
 from hsgd.planning.auto import Auto, Autopilot
 from hsgd.replica.rank import RankReplica
+from hsgd.rules.chain import Chain
+from hsgd.rules.description import describe_rule, first_difference
 from hsgd.sites.settings import Sites, require_extra
-
-if TYPE_CHECKING:
-    from hsgd.comm.store.presence import Presence
 
 
 def check(sites: object, warmup_steps: int) -> None:
@@ -36,10 +34,11 @@ def join(
     sites: Sites, context: Context, group: dist.ProcessGroup | None, auto: Auto | None
 ) -> tuple[Engine, Autopilot | None]:
     """Build an engine whose last level goes through the store, and join the run. Collective."""
+    from hsgd.optimizer.reporting import StepReporter
+    from hsgd.optimizer.start import Start
     from hsgd.sites import joining
     from hsgd.sites.exchange import StoreExchange
     from hsgd.sites.site import Site
-    from hsgd.sites.tensor_io import on_cpu
 
     comm, replica = context.comm, context.replicas
     assert isinstance(replica, RankReplica)
@@ -50,50 +49,21 @@ def join(
         engine, autopilot = confirm(comm, lambda: Engine(context)), None
         weakref.finalize(engine, site.leave)
         if auto is not None:
-            autopilot = Autopilot(auto, engine, StoreLink(sites.quorum, *joining.survey(site)))
+            autopilot = Autopilot(auto, engine, link := StoreLink(*joining.survey(site)))
+            if link.rule is None:
+                own = describe_rule(engine.hierarchy.levels[-1], _chains(engine))
+                if first_difference(agreed := joining.agree_on_plan(site, own), own):
+                    autopilot.follow_rule(agreed)
         engine.prepare("construction", counting=False)
-        state = engine.state
-        assert state is not None
-        with engine.precisely():
-            context.refresh()
-            state.last.buffers = {key: on_cpu(e[0]) for key, e in context.payload.buffers.items()}
-            chains = [fragment.chain for fragment in state.last.fragments]
-            if base := exchange.join(replica, chains, state.last.buffers):
-                state.copy_from_first_worker([part.unsqueeze(0) for part in base])
-        membership.catch_up(engine, keep_learning=False)
+        start = Start(engine, exchange, replica)
     except BaseException:
         exchange.leave()
         exchange.close()
         raise
-    if site.member is not None:
-        engine.observers.append(_PaceReporter(engine, site.member.presence))
+    engine.observers += [start, StepReporter(engine, exchange, replica.model), Schedulers(engine)]
     return engine, autopilot
 
 
-class _PaceReporter(Observer):
-    """Puts this site's period and speed into its heartbeat, for ``hsgd status``."""
-
-    def __init__(self, engine: Engine, presence: Presence) -> None:
-        self._run, self._presence = weakref.proxy(engine), presence
-        self._is_training = True
-        self.on_jump()
-        self.on_new_levels()
-
-    def on_new_levels(self) -> None:
-        self._presence.note(period=self._run.hierarchy.everyone.period)
-
-    def on_jump(self) -> None:
-        self._mark = self._run.steps, self._run.stopwatch.outside()
-
-    def on_round(self, level: int, seconds: float, waiting: float) -> None:
-        if level == len(self._run.hierarchy.levels) - 1:
-            (steps, since), now = self._mark, self._run.stopwatch.outside()
-            if self._is_training and self._run.steps > steps:
-                self._presence.note(step_seconds=max(now - since, 0) / (self._run.steps - steps))
-            self._mark = self._run.steps, now
-
-    def on_out_of_data(self) -> None:
-        self._is_training = False  # Empty steps have no pace.
-
-    def on_finish(self) -> None:
-        self._is_training = True
+def _chains(engine: Engine) -> list[Chain]:
+    assert engine.state is not None
+    return [fragment.chain for fragment in engine.state.last.fragments]

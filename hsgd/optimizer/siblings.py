@@ -108,7 +108,7 @@ class Family:
             for header, since in comm.waits():
                 if header.operation is Operation.ROUND and time.monotonic() - since > _POLL_SECONDS:
                     store.set(key, str(header.step))
-            if self._is_idle(engine) and store.check([key]) and int(store.get(key)) > engine.steps:
+            if self._is_idle(engine) and store.check([key]) and int(store.get(key)) > engine.clock:
                 with self._lock:
                     job = self._jobs[id(engine)]()
                     if job and self._is_idle(engine) and finishes == self._finishes:

@@ -18,6 +18,7 @@ import torch
 from hsgd._torch import consolidated, note_stepped
 from hsgd.engine.engine import Engine
 from hsgd.engine.observers import Observer
+from hsgd.errors import RunEnded
 from hsgd.optimizer.watching import Watch
 from hsgd.optimizer.wrapping import OptimizerWrapper
 from hsgd.replica.learners import Learner
@@ -33,12 +34,38 @@ class Stepper(OptimizerWrapper):
 
     _engine: Engine
     _watch: Watch
+    _has_climbed = True
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
         if name == "first_step":
             return functools.partial(self._first_step, found)
         return functools.partial(self._second_step, found) if name == "second_step" else found
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        super().zero_grad(*args, **kwargs)
+        for observer in self._engine.observers:
+            observer.on_zero_grad()
+
+    def _before_hooks(self) -> None:
+        for observer in self._engine.observers:
+            observer.before_update()
+
+    def _is_void(self) -> bool:
+        """Say whether this step must do nothing, or raise if the run is over."""
+        engine = self._engine
+        engine.begin()
+        engine.replace_outdated()
+        if sum(observer.voids_update() for observer in engine.observers):  # Each must be asked.
+            return True
+        if engine.has_ended:
+            raise RunEnded(
+                f"the run in the store has finished after {engine.steps} steps, and the model is "
+                "its final one. Give a new run a place of its own, or go on with this one after "
+                "hsgd.Run(store).reopen()",
+                step=engine.steps,
+            )
+        return False
 
     def _begin(self) -> bool:
         """Get ready for an inner step, and return whether it has the step's first gradients."""
@@ -55,6 +82,10 @@ class Stepper(OptimizerWrapper):
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_state_probe():
             return super()._update(args, kwargs)
+        if self._is_void():
+            closure = args[0] if args else kwargs.get("closure")
+            with torch.enable_grad():  # Trainers expect their closure to run.
+                return None if closure is None else closure()
         if self._begin() and self._engine.observers and self._engine.wanting_gradients():
             closure = args[0] if args else kwargs.get("closure")
             if closure is None:
@@ -66,11 +97,17 @@ class Stepper(OptimizerWrapper):
         return result
 
     def _first_step(self, climb: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._before_hooks()
+        self._has_climbed = not self._is_void()
+        if not self._has_climbed:
+            return None
         if self._begin():
             self._engine.show_gradients()
         return climb(*args, **kwargs)
 
     def _second_step(self, descend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._has_climbed:
+            return self.zero_grad()
         with self._corrected():
             result = self._through_inner(descend, args, kwargs)
         self._end()

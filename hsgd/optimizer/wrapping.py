@@ -82,6 +82,7 @@ class OptimizerWrapper(torch.optim.Optimizer):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Take the inner optimizer's step, with its arguments, and hold the round that is due."""
+        self._before_hooks()
         hook_args = (self, *args)
         for pre_hook in hooks_of(self, "step", "pre").values():
             changed = pre_hook(self, hook_args, kwargs)
@@ -103,6 +104,9 @@ class OptimizerWrapper(torch.optim.Optimizer):
         self._load(self._through(hooks_of(self, "load_state_dict", "pre"), dict(state_dict)))
         for post_hook in hooks_of(self, "load_state_dict", "post").values():
             post_hook(self)
+
+    def _before_hooks(self) -> None:
+        """Do what a step's own hooks should find done."""
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The inner step, skipped or unscaled as a GradScaler has asked."""

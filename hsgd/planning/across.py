@@ -19,9 +19,9 @@ _REQUESTS_IN_SERIES = 9
 
 
 class StoreLink(NamedTuple):
-    """What a site has learnt of its store: the link, and the rule of the run if that has begun."""
+    """What a site has learnt of its store: who is there, the link, and any rule that is fixed."""
 
-    quorum: int
+    sites: int
     bandwidth: float
     round_trip: float
     rule: Rule | None

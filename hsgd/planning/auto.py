@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from hsgd.comm.exchange import Report
 from hsgd.comm.handshake import Operation
 from hsgd.divergence.sampler import DivergenceSampler
 from hsgd.engine.engine import Engine
@@ -23,6 +24,7 @@ from hsgd.planning.probe import find_tiers
 from hsgd.planning.workload import Workload
 from hsgd.replica.base import size_of
 from hsgd.replica.traits import traits_of
+from hsgd.rules.description import Rule
 from hsgd.rules.drift import refusal_of
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level
@@ -93,7 +95,7 @@ class Autopilot(Observer):
     Every worker plans from the same table of figures, and so decides the same. Constructing it is
     collective, and gives the engine its first levels.
 
-    Given a ``store``, it plans for the quorum's number of sites, with links like this one's. The
+    Given a ``store``, it plans for the sites that are there, with links like this one's. The
     run's rule is fixed then, so only periods and the overlap's length follow the step's time.
     """
 
@@ -113,10 +115,7 @@ class Autopilot(Observer):
             )
         self.network = self._inside
         if store is not None:
-            sites = max(store.quorum, 2)
-            self.network = across.through_store(
-                self._inside, sites, store.bandwidth, store.round_trip
-            )
+            self._plan_for(store.sites)
         self._timed: set[int] = set()
         self._most_latency = [max(2 * each.latency, _FIXED_COSTS) for each in self.network.tiers]
         self._workload = _first_workload(auto, run, self.network, self._model)
@@ -141,19 +140,28 @@ class Autopilot(Observer):
 
     def on_global_round(self, *, finished: bool) -> None:
         self._global_rounds += 1
-        steps = self._run.steps
+        steps = self._run.clock
         overdue = self._global_rounds >= _ROUNDS_BETWEEN or steps - self._reviewed >= _STEPS_BETWEEN
         if slow_link.is_slow_link_plan(self._run.hierarchy.levels[-1]):
             overdue = steps - self._reviewed >= _RARER * _STEPS_BETWEEN
         if self._store is not None:  # The first figure is wanted soon, and whole periods are kept.
             wait = _RARER * _STEPS_BETWEEN if self._step_seconds else _FIRST_PERIOD
-            ends_period = (
-                not (steps - (self._run.changed_at or 0)) % self._run.hierarchy.everyone.period
-            )
+            ends_period = not self._run.phase % self._run.hierarchy.everyone.period
             overdue = ends_period and steps - self._reviewed >= wait
         if (overdue or self._sampler.fresh) and steps >= self._run.warmup_steps:
             self._global_rounds, self._reviewed = 0, steps
             self._review(finished)
+
+    def on_contributors(self, report: Report) -> None:
+        self._plan_for(len(report.lateness))
+
+    def follow_rule(self, rule: Rule) -> None:
+        """Before the site joins, plan again for the rule that another has chosen. Collective."""
+        assert self._store is not None and isinstance(self._run, Engine)
+        self._store = self._store._replace(rule=rule)
+        self._run.start_automatic(self._first_levels())
+        self.decisions.clear()
+        self._record(f"measuring, on {self._links()}")
 
     def on_new_levels(self) -> None:
         levels = self._run.hierarchy.levels
@@ -167,7 +175,7 @@ class Autopilot(Observer):
     def on_jump(self) -> None:
         # A site that is too slow jumps at every round, and is the one that most needs a review.
         if self._store is None:
-            self._global_rounds, self._reviewed = 0, self._run.steps
+            self._global_rounds, self._reviewed = 0, self._run.clock
             self._pace.restart()
 
     def state(self) -> dict[str, Any]:
@@ -181,6 +189,11 @@ class Autopilot(Observer):
             self._gradients = GradientEstimate(**state["auto"]["gradients"] if same_workers else {})
             self._peak_rate = state["auto"]["peak_rate"]
             self._record("loaded")
+
+    def _plan_for(self, sites: int) -> None:
+        assert self._store is not None
+        link = self._store.bandwidth, self._store.round_trip
+        self.network = across.through_store(self._inside, max(sites, 2), *link)
 
     def _review(self, finished: bool) -> None:
         run, hierarchy = self._run, self._run.hierarchy

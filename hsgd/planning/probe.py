@@ -127,7 +127,7 @@ class _Calibration:
         engine.prepare("probing")
         fast = size < _ROUND_SECONDS / 2 * self._network.tiers[tier].bandwidth
         for _ in range(_REPEATS_IF_FAST if fast else _REPEATS * (2 if options else 1)):
-            engine.steps, started = 2**tier - 1, time.perf_counter()
+            engine.clock, started = 2**tier - 1, time.perf_counter()
             engine.after_step()
             drain(self._device)
             times.append(time.perf_counter() - started)

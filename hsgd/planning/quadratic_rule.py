@@ -56,7 +56,7 @@ class QuadraticRule(Observer):
         everyone = hierarchy.everyone
         if everyone.period != self._period:  # set by hand
             self._base = self._period = everyone.period
-        if run.steps <= run.warmup_steps or (run.steps - (run.changed_at or 0)) % everyone.period:
+        if run.steps <= run.warmup_steps or run.phase % everyone.period:
             return
         table = run.poll(Operation.PLANNING, [finished, self._rate(), self._last_rate])
         anyone_finished, rate, before = map(max, zip(*table, strict=True))

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import logging
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import msgspec
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import ChunkTask, Communicator, at_once
+from hsgd.comm.base import Communicator
 from hsgd.comm.exchange import (
-    Change,
-    ChunkContext,
     Outgoing,
     Position,
-    Progress,
     Reduction,
     Report,
-    Sender,
 )
 from hsgd.comm.handshake import Header, Participants
 from hsgd.comm.job_exchange import IN_JOB
@@ -30,21 +26,21 @@ from hsgd.comm.store.documents import (
     Contribution,
     Kind,
     Record,
-    Snapshot,
     next_round,
     turns_after,
 )
 from hsgd.comm.store.history import read_record
 from hsgd.comm.store.member import Member
 from hsgd.comm.traffic import LevelTraffic
-from hsgd.replica.rank import RankReplica
-from hsgd.rules.chain import Chain
 from hsgd.rules.description import describe_rule
 from hsgd.schedule.hierarchy import Group
-from hsgd.sites import joining
+from hsgd.sites.chunks import by_chunk, coded_changes
+from hsgd.sites.following import follow_history
 from hsgd.sites.payload import RankPayload, frozen_in
 from hsgd.sites.site import Site
-from hsgd.sites.state import write_change
+from hsgd.sites.standing import Standing
+from hsgd.sites.state import SharedState
+from hsgd.sites.tally import Work
 from hsgd.sites.tensor_index import TensorIndex
 from hsgd.sites.tensor_io import Item, ShardBox, on_cpu
 from hsgd.sites.transfer import Transfer
@@ -62,63 +58,75 @@ class StoreExchange:
     Attributes:
         last: the record that the shared state stands after.
         shared: that state, once the site has joined.
+        has_state: whether that state is the run's. If not, ``catch_up`` fetches a snapshot.
+        standing: the run's steps and samples, and this site's work since.
     """
 
     route = "an object store"
 
     def __init__(self, site: Site, comm: Communicator) -> None:
-        self.site, self.name = site, site.settings.name
-        self._weight, self._workers = sum(comm.weights), range(comm.hierarchy.workers)
-        self._is_first_worker = comm.local_workers[0] == 0
+        self.site, self.name, self.has_ended = site, site.settings.name, False
+        self._workers = range(comm.hierarchy.workers)
+        self.standing = Standing(site, sum(comm.weights))
         self.last: Record | None = None
-        self._run_id, self._has_state = "", False
+        self.has_state = False
         self._behind: Literal["late", "lost"] | None = None
-        # The record between reduce and commit.
+        # The record between reduce and commit, and those that the training thread has yet to hear.
         self._pending: Record | None = None
-        self._unreported: deque[Record] = deque(maxlen=256)
-        # The turns before the training that this site's model holds and no round has taken up.
-        self._unheard_since = 0
-        # Whether the site's steps include the period of a round that it has missed.
-        self._has_spent_turn = False
-        # The step at which this site found that the others had finished without it.
-        self._ended_at: int | None = None
+        self._unheard: deque[Record] = deque()
+        self._reports: deque[Report] = deque(maxlen=256)
+        # The steps by which this site's busiest worker is ahead of this rank in the present turn.
+        self._more_steps = 0
 
     @property
     def position(self) -> Position:
-        return Position(self._run_id, next_round(self.last), self._behind)
+        return Position(self.site.run_id, next_round(self.last), self._behind)
 
-    def join(
-        self, replica: RankReplica, chains: Sequence[Chain], buffers: dict[str, Tensor]
-    ) -> list[Tensor]:
-        """Found the run with the engine's state, or check that it fits the one in the store.
+    @property
+    def steps(self) -> int:
+        return self.standing.steps
 
-        From now on, rounds overwrite the ``chains`` and the ``buffers``, and ``catch_up`` must come
-        next. Return the frozen tensors that the first worker had to fetch, for the others to copy.
+    def attach(
+        self, shared: SharedState, index: TensorIndex, buffers: Iterable[str], has_state: bool
+    ) -> None:
+        """Let rounds overwrite this state from now on. ``catch_up`` must come next.
+
+        ``buffers`` are the engine's keys for those. Unless it ``has_state``, the run's is fetched.
         """
-        self._index = TensorIndex(replica)
-        self._buffer_keys = {self._index.buffer_named(key): key for key in buffers}
-        own = {name: buffers[key] for name, key in self._buffer_keys.items()}
-        self.shared = joining.shared_state(
-            self._index, chains, own if self._is_first_worker else {}
-        )
-        self._rule = describe_rule(chains[0].level, chains)
-        self._layout = self.site.dispatch.gather(self._index.layout(), 0)[0]
-        self._run_id, fetched = joining.join(
-            self.site,
-            self._index,
-            self.shared,
-            self._weight,
-            len(self._workers),
-            self._is_first_worker,
-        )
-        self._has_state = self._run_id == self.site.token
-        return fetched
+        self.shared, self.has_state = shared, has_state
+        self._buffer_keys = {index.buffer_named(key): key for key in buffers}
+        self._rule = describe_rule(shared.chains[0].level, shared.chains)
+        self._layout = self.site.dispatch.gather(index.layout(), 0)[0]
+        self.standing.tally.by_fragment = [Work() for _ in shared.chains]
+
+    def turn_length(self, interval: int) -> int:
+        return self.standing.pacer.turn_length(interval)
+
+    def end_turn(self, interval: int) -> bool:
+        if repeated := self.standing.repeated_samples():
+            self.standing.forget(repeated)
+        self.standing.end_turn(interval)
+        return not repeated
+
+    def forget_work(self, reason: str | None) -> None:
+        self.standing.forget(reason)
+
+    def saved_work(self) -> dict[str, Any]:
+        return self.standing.saved([(e, self.shared.fragment_of(e)) for e in self._unheard])
+
+    def load_work(self, saved: dict[str, Any] | None, steps: int) -> None:
+        self._hear()
+        self.standing.load(saved, steps)
 
     def turns(self, group: Group, phase: int) -> int:
         return turns_after(self.last)
 
     def begin(self, comm: Communicator, groups: Sequence[Group], header: Header) -> Participants:
         participants = IN_JOB.begin(comm, groups, header)
+        self._more_steps = 0
+        if participants.finished_after:  # The first worker may be among those that are out of data.
+            own = self.standing.tally.turn_steps
+            self._more_steps = max(comm.gather(groups[0], own)) - own
         if (most := participants.all_finished_after) is None:
             return participants
         most = self._await_the_rest(header.step, most, groups[0].interval)
@@ -134,22 +142,18 @@ class StoreExchange:
             box: outgoing.buffers[self._buffer_keys[box.name]]
             for box in shared.buffers_with(sender.index)
         }
-        part = [] if abstains else [*self._changes(sender), *_buffer_items(buffers)]
-        bytes_each = sum(sender.reducer(c).wire_bytes for c in sender.chunks) / max(
-            chain.span.size, 1
-        )
-        sample = shared.sample(
-            sender.index, turns_after(self.last) // len(shared.chains), bytes_each
-        )
+        part = [] if abstains else [*coded_changes(shared, sender), *_buffer_items(buffers)]
+        coded = sum(sender.reducer(chunk).wire_bytes for chunk in sender.chunks)
+        periods = turns_after(self.last) // len(shared.chains)
+        sample = shared.sample(sender.index, periods, coded / max(chain.span.size, 1))
         frozen = [boxes[slot - slots.start].name for slot in outgoing.frozen if slot in slots]
         payload = shared.payload(self.site.store, sender.index)
         transfer = Transfer(self.site, self.last, payload, part, sample, chain.level.by_pieces)
-        own = self._contribution("change", frozen=frozen, abstains=abstains)
+        own = self._contribution("change", sender.index, frozen=frozen, abstains=abstains)
         if (record := self._received(transfer.run(outgoing.step, own), own, payload)) is None:
-            self._has_spent_turn = True
             payload.hold(self.site.token, part)
             unsent = _nothing if abstains else functools.partial(payload.values, self.site.token)
-            return Reduction(self._by_chunk(unsent), outgoing.frozen, (), missed=True)
+            return Reduction(by_chunk(shared, unsent), outgoing.frozen, (), missed=True)
         if record.mean is not None and record.leader == self.name and transfer.mean_feedback:
             chain.mean_feedback = transfer.mean_feedback
         for box, values in buffers.items():
@@ -158,7 +162,7 @@ class StoreExchange:
         still = [
             slot for slot, box in zip(slots, boxes, strict=True) if box.name in frozen_everywhere
         ]
-        return Reduction(self._by_chunk(payload.mean), still, left_out=self._workers[1:])
+        return Reduction(by_chunk(shared, payload.mean), still, left_out=self._workers[1:])
 
     def commit(self) -> None:
         record, self._pending = self._pending, None
@@ -169,48 +173,62 @@ class StoreExchange:
                 self.site.write_snapshot(record, list(self.shared.items()), kept)
 
     def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
-        if self._ended_at is None or step > self._ended_at:
-            part = [
-                Item("model", box, on_cpu(chain.span.of(model)[position][0]).to(box.dtype))
-                for chain, position, box in self.shared.held.values()
-            ]
-            part += _buffer_items(
-                {b: buffers[self._buffer_keys[b.name]] for b in self.shared.buffers}
-            )
-            payload, own = self.shared.payload(self.site.store, None), self._contribution("model")
-            record = Transfer(self.site, self.last, payload, part).run(step, own)
-            if self._received(record, own, payload) is None:
-                return False
-            self.commit()
-        self._ended_at, self._unheard_since = None, turns_after(self.last)
+        shared = self.shared
+        part = [
+            Item("model", box, on_cpu(chain.span.of(model)[position][0]).to(box.dtype))
+            for chain, position, box in shared.held.values()
+        ]
+        part += _buffer_items({b: buffers[self._buffer_keys[b.name]] for b in shared.buffers})
+        payload, own = shared.payload(self.site.store, None), self._contribution("model", None)
+        record = Transfer(self.site, self.last, payload, part).run(step, own)
+        if self._received(record, own, payload) is None:
+            return False
+        self.commit()
+        self._hear()
         return True
 
     def is_overtaken(self, step: int) -> bool:
-        round_ = next_round(self.last)
-        return self.site.run(step, lambda _: read_record(self.site.store, round_) is not None, bool)
+        read = functools.partial(
+            read_record, self.site.store, next_round(self.last), self.site.run_id
+        )
+        return self.site.run(step, lambda _: read() is not None, bool)
 
-    def catch_up(self, group: Group, step: int, keep_learning: bool) -> Progress:
-        before, ended = turns_after(self.last) + self._has_spent_turn, self._follow_history(step)
-        turns, stale_after = turns_after(self.last), self.site.settings.stale_after
-        is_stale = turns - self._unheard_since > stale_after * len(self.shared.chains)
-        keeps_learning = keep_learning and not ended and not is_stale
-        if not keeps_learning:
-            self._unheard_since = turns
-        step += max(turns - before, 0) * group.interval
-        finished = ended and self.last is not None and self.last.kind == "model"
-        self._ended_at = step if finished else self._ended_at
-        self._behind, self._has_state, self._has_spent_turn = None, True, False
-        return Progress(step, keeps_learning, finished)
+    def catch_up(self, group: Group, step: int, keep_learning: bool) -> bool:
+        standing, was_lost = self.standing, self._behind == "lost"
+        self._hear()
+        standing.interval, standing.upsets = group.interval, standing.upsets + 1
+        passed = follow_history(self.site, self.shared, self.last, self.has_state, step)
+        for record in passed:
+            self._advance(record)
+        self._hear()
+        if self._behind:  # The run's own rounds have moved the clock past that turn.
+            standing.tally.turn_steps = 0
+        self._behind, self.has_state = None, True
+        met_an_end = any(record is not None and record.kind == "model" for record in passed)
+
+        def look(member: Member) -> tuple[bool, float, bool]:
+            if has_ended := (met_an_end or self.has_ended) and member.has_ended(self.last):
+                member.presence.announce(state="paused")  # Should others go on, they need not wait.
+            return has_ended, *standing.own_view()
+
+        self.has_ended, step_seconds, was_frozen = self.site.run(
+            step, look, tuple[bool, float, bool]
+        )
+        reason = "it cannot tell whether its last round has counted" if was_lost else None
+        if keep_learning:
+            ended = "the others have finished without it" if met_an_end else None
+            reason = ended or standing.after_missing(step_seconds, was_frozen)
+        if reason or not keep_learning:
+            standing.forget(reason)
+        return keep_learning and not reason
 
     def pause(self, step: int) -> None:
         self.site.run(step, lambda member: member.presence.announce(state="paused"), None)
 
     def reports(self) -> Iterator[Report]:
-        while self._unreported:
-            record = self._unreported.popleft()
-            if any(part.token == self.site.token for part in record.parts):
-                self._unheard_since = record.turns
-            yield Report(record.round, record.lateness, record.refused)
+        self._hear()
+        while self._reports:
+            yield self._reports.popleft()
 
     def traffic(self, inside: LevelTraffic) -> LevelTraffic:
         sent = inside.bytes_sent + self.site.store.tally["sent"]
@@ -227,54 +245,19 @@ class StoreExchange:
 
         Sites may have other periods, so they compare their progress in turns.
         """
-        if self._ended_at is not None and most <= self._ended_at:
-            return max(most, self._ended_at - interval)
         due = turns_after(self.last) + 1
-        done = self._contribution("done", progress=max(due - (step - most) / interval, 0))
+        done = self._contribution("done", None, progress=max(due - (step - most) / interval, 0))
         furthest = self.site.run(step, lambda m: m.await_the_rest(self.last, done), float | None)
         if furthest is None:
             return None
         return step - min(max(round((due - furthest) * interval), 1), interval)
 
-    def _contribution(self, kind: Kind, **more: Any) -> Contribution:
-        return Contribution(
-            site=self.name,
-            token=self.site.token,
-            kind=kind,
-            weight=self._weight,
-            layout=self._layout,
-            **more,
+    def _contribution(self, kind: Kind, fragment: int | None, **more: Any) -> Contribution:
+        own = self.standing.contribution(kind, fragment, layout=self._layout, **more)
+        counts = ("steps", "turn_steps", "new_steps")
+        return msgspec.structs.replace(
+            own, **{e: getattr(own, e) + self._more_steps for e in counts}
         )
-
-    def _changes(self, sender: Sender) -> list[Item]:
-        """Code the chunks that this rank holds, and join them into whole tensors."""
-        wires = defaultdict(list)
-        for chunk in sender.chunks:
-            if (wire := sender.encode(chunk)) is not None:
-                wires[self._box_of(sender, chunk)[0]].append(wire)
-        return [Item("change", box, torch.cat(own, dim=1)[0].cpu()) for box, own in wires.items()]
-
-    def _by_chunk(
-        self, whole: Callable[[ShardBox], Tensor]
-    ) -> Callable[[Sender, ChunkContext], ChunkTask[Change]]:
-        """Serve the engine's chunks from whole tensors, which are made as they are first needed."""
-        latest = functools.lru_cache(1)(lambda box, device: whole(box).reshape(1, -1).to(device))
-
-        def change(sender: Sender, chunk: ChunkContext) -> ChunkTask[Change]:
-            def write(out: Tensor, onto: bool) -> Tensor:
-                box, start = self._box_of(sender, chunk)
-                values = latest(box, out.device)[:, start : start + chunk.form.size]
-                return write_change(values, out, onto)
-
-            return at_once(write)
-
-        return change
-
-    def _box_of(self, sender: Sender, chunk: ChunkContext) -> tuple[ShardBox, int]:
-        """Find the one tensor that a chunk lies in, and where in it the chunk begins."""
-        starts = self.shared.chains[sender.index].span.starts
-        position = bisect.bisect_right(starts, chunk.assignment.start) - 1
-        return self.shared.boxes[sender.index][position], chunk.assignment.start - starts[position]
 
     def _received(
         self, record: Record | None, own: Contribution, payload: RankPayload
@@ -288,46 +271,24 @@ class StoreExchange:
         self._pending = record
         return record
 
-    def _follow_history(self, step: int) -> bool:
-        """Bring the shared state to the newest round. Return whether one on the way was an end."""
-        store, shared, dispatch = self.site.store, self.shared, self.site.dispatch
-        ends, fetched = list[bool](), list[tuple[Record, RankPayload]]()
+    def _hear(self) -> None:
+        """On the training thread, take in the records that rounds have brought."""
+        while self._unheard:
+            record = self._unheard.popleft()
+            self.standing.hear(record, self.shared.fragment_of(record))
+            self._reports.append(Report(record.round, record.lateness, record.refused))
 
-        def load(snapshot: Snapshot) -> None:
-            shared.load(store, snapshot.files)
-            self.last = snapshot.last
-            ends.append(self.last is not None and self.last.kind == "model")
-
-        def fetch(records: list[Record]) -> None:
-            fetched[:] = [(r, shared.payload(store, shared.fragment_of(r))) for r in records]
-            store.clock.together([functools.partial(own.fetch, record) for record, own in fetched])
-
-        def replay() -> None:
-            while fetched:
-                record, payload = fetched.pop(0)
-                shared.replay(record, payload)
-                self._advance(record)
-                ends.append(record.kind == "model")
-
-        def replay_on_all(records: list[Record]) -> None:
-            # All ranks fetch before any replays, since shards take a flat spectrum's step together.
-            dispatch.on_all(fetch, records)
-            dispatch.on_all(replay)
-
-        def lead(member: Member) -> None:
-            load_on_all = functools.partial(dispatch.on_all, load)
-            member.catch_up(self.last, self._has_state, load_on_all, replay_on_all)
-
-        self.site.run(step, lead, None, shared=[load, fetch, replay])
-        return any(ends)
-
-    def _advance(self, record: Record) -> None:
+    def _advance(self, record: Record | None) -> None:
         before = {part.site for part in self.last.parts} if self.last else set()
-        self.last = record
-        self._unreported.append(record)
+        was_absent, self.last = self.last.absent if self.last else {}, record
+        if record is None:
+            return
+        self._unheard.append(record)
         if self.site.member is not None:
             for site, fault in record.refused.items():
                 _log.warning("round %d left out site %s: %s", record.round, site, fault)
+            for site in record.absent.keys() - was_absent.keys():
+                _log.warning("round %d has gone on without site %s", record.round, site)
             if (now := {part.site for part in record.parts}) != before:
                 _log.info("round %d has sites %s", record.round, ", ".join(sorted(now)))
 

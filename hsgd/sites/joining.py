@@ -7,14 +7,15 @@ import time
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
+import msgspec
 import torch
 from torch import Tensor
 
-from hsgd.comm.store import history
+from hsgd.comm.store import documents, history
 from hsgd.comm.store.closing import Terms
-from hsgd.comm.store.documents import File, Heartbeat, RunSpec, Snapshot, TensorFacts
+from hsgd.comm.store.documents import Beginning, File, Heartbeat, RunSpec, Snapshot, TensorFacts
 from hsgd.comm.store.member import Member
-from hsgd.comm.store.presence import beat_for
+from hsgd.comm.store.presence import PeerTable, beat_for
 from hsgd.errors import MismatchError
 from hsgd.rules.chain import Chain
 from hsgd.rules.description import Rule, describe_rule, first_difference
@@ -25,13 +26,14 @@ from hsgd.sites.state import SharedState
 from hsgd.sites.tensor_index import TensorIndex
 from hsgd.sites.tensor_io import Item, on_cpu
 
-_PROBE_BYTES = 2**22
+_PROBE_BYTES, _SECONDS_FOR_ARRIVALS = 2**22, 1.0
 
 
-def survey(site: Site) -> tuple[float, float, Rule | None]:
-    """Measure the link to the store: bytes a second, and a round trip's seconds. Collective.
+def survey(site: Site) -> tuple[int, float, float, Rule | None]:
+    """Learn what a planner needs. Collective.
 
-    Also return the rule of the run that is there already, if any.
+    That is how many sites are there, the link's bytes a second and its round trip, and the rule of
+    the run if that has begun.
     """
     store, key = site.store, f"start/{site.token}/trial"
 
@@ -41,7 +43,20 @@ def survey(site: Site) -> tuple[float, float, Rule | None]:
         store.get(key, size)
         return (time.perf_counter() - began) / 2
 
-    def measure() -> tuple[float, float, Rule | None]:
+    def count(run: RunSpec | None) -> int:
+        """Sites that start together see each other's arrival, before any of them founds the run."""
+        if run is not None:
+            peers = PeerTable(store, run.id)
+            peers.look()
+            beats = peers.heartbeats(peers.authors).items()
+            return max(
+                len({site.settings.name, *(s for s, e in beats if e.state != "left")}), run.quorum
+            )
+        store.clock.sleep(min(site.settings.grace.total_seconds() / 4, _SECONDS_FOR_ARRIVALS))
+        return len(store.keys(documents.ARRIVALS))
+
+    def measure() -> tuple[int, float, float, Rule | None]:
+        store.put(f"{documents.ARRIVALS}/{site.settings.name}.json", b"{}")
         round_trip = min(seconds(1), seconds(1))
         wire = seconds(_PROBE_BYTES // 16)
         if wire < 8 * round_trip:  # That was too short to judge by.
@@ -49,10 +64,17 @@ def survey(site: Site) -> tuple[float, float, Rule | None]:
         store.delete([key])
         run = history.read_run(store)
         bandwidth = _PROBE_BYTES / 16 / max(wire - round_trip, wire / 16)
-        return bandwidth, round_trip, None if run is None else run.rule
+        sites = max(count(run), site.settings.quorum)
+        return sites, bandwidth, round_trip, None if run is None else run.rule
 
     with site.leaving_on_error(0):
-        return site.dispatch.run(0, measure, tuple[float, float, Rule | None])
+        return site.dispatch.run(0, measure, tuple[int, float, float, Rule | None])
+
+
+def agree_on_plan(site: Site, own: Rule) -> Rule:
+    """Return the rule of the first site that has planned one, so that all found the same run."""
+    with site.leaving_on_error(0):
+        return site.dispatch.run(0, lambda: site.store.claim(documents.PLAN, own), Rule)
 
 
 def shared_state(
@@ -76,64 +98,138 @@ def shared_state(
     return SharedState(chains, boxes, by_box, index.buffers)
 
 
-def join(
-    site: Site, index: TensorIndex, shared: SharedState, weight: float, workers: int, has_base: bool
-) -> tuple[str, list[Tensor]]:
-    """Become a member of the run, which this site founds if there is none. Collective.
+class Arrival:
+    """Makes a site a member of the run, and settles which weights the run starts from.
 
-    Return the run's id, and the parts of the frozen tensors that differed from the run's. Only the
-    ranks of the worker that ``has_base`` upload or fetch those.
+    Only the ranks of the site's first worker, which ``has_base``, upload or fetch frozen tensors.
+
+    Attributes:
+        run: the run's description, once the site has joined.
     """
-    store, settings, dispatch, folder = (
-        site.store,
-        site.settings,
-        site.dispatch,
-        f"start/{site.token}",
-    )
-    rule, tensors = describe_rule(shared.chains[0].level, shared.chains), _facts(index, shared)
 
-    def upload_base() -> list[File]:
-        items = (Item("base", box, on_cpu(part)) for _, box, part in index.base() if has_base)
-        return site.upload(folder, "base", items)
+    def __init__(self, site: Site, index: TensorIndex, shared: SharedState, has_base: bool) -> None:
+        self._site, self._index, self._shared, self._has_base = site, index, shared, has_base
+        self._tensors = _facts(index, shared)
+        self._folder = f"start/{site.token}"
 
-    def upload_start() -> list[File]:
-        return site.upload(folder, "state", shared.items())
-
-    def lead() -> RunSpec:
-        trial = functools.partial(history.require_conditional_puts, store, site.token)
-        if (run := store.clock.together([trial, lambda: history.read_run(store)])[1]) is None:
-            base, start = (all_files(dispatch.on_all(e)) for e in (upload_base, upload_start))
-            own = RunSpec(
-                id=site.token, rule=rule, tensors=tensors, base=base, start=Snapshot(start)
-            )
-            run = history.found(store, own)
-        _require_fit(run, rule, tensors)
-        grace = settings.grace.total_seconds()
-        beat = Heartbeat(
-            token=site.token, beat_seconds=beat_for(grace), weight=weight, workers=workers
+    def join(self, weight: float, workers: int) -> bool:
+        """Join the run, and found it if there is none. Return whether this site has. Collective."""
+        site, store, settings, chains = (
+            self._site,
+            self._site.store,
+            self._site.settings,
+            self._shared.chains,
         )
-        # An outer optimizer is taken to keep one momentum.
-        copies = 2 if shared.chains[0].outer else 1
-        snapshot_bytes = copies * sum(file.size for file in run.start.files)
-        terms = Terms(settings.quorum, grace, settings.snapshot_after * snapshot_bytes)
-        site.member = Member(store, run, settings.name, beat, terms)
-        site.member.keep_awake = dispatch.keep_awake
-        return run
+        rule = describe_rule(chains[0].level, chains)
 
-    @torch.no_grad()
-    def fetch_base() -> None:
-        boxes = {box.name: box for box in lacking if has_base}
-        for name, by_role in tensor_io.download_boxes(store, run.base, boxes):
-            lacking[boxes[name]].copy_(boxes[name].assembled(by_role["base"]))
+        def lead() -> RunSpec:
+            trial = functools.partial(history.require_conditional_puts, store, site.token)
+            if (run := store.clock.together([trial, lambda: history.read_run(store)])[1]) is None:
+                own = RunSpec(
+                    id=site.token,
+                    rule=rule,
+                    tensors=[],
+                    base=[],
+                    start=Snapshot([]),
+                    quorum=settings.quorum,
+                )
+                run = history.found(store, self._uploaded(own))
+            _require_fit(run, rule, self._tensors)
+            if run.version < documents.VERSION:  # Earlier releases would now misread the records.
+                run = msgspec.structs.replace(
+                    run, version=documents.VERSION, quorum=settings.quorum
+                )
+                store.write(documents.RUN, run)
+            grace = settings.grace.total_seconds()
+            beat = Heartbeat(
+                run=run.id,
+                token=site.token,
+                beat_seconds=beat_for(grace),
+                weight=weight,
+                workers=workers,
+            )
+            # An outer optimizer is taken to keep one momentum.
+            snapshot_bytes = sum(file.size for file in run.start.files) * (
+                2 if chains[0].outer else 1
+            )
+            quorum = max(settings.quorum, store.read(documents.QUORUM, int) or run.quorum)
+            terms = Terms(quorum, grace, settings.snapshot_after * snapshot_bytes)
+            site.member = Member(store, run, settings.name, beat, terms)
+            site.member.keep_awake = site.dispatch.keep_awake
+            return run
 
-    with site.leaving_on_error(0):
-        run = dispatch.run(0, lead, RunSpec, shared=[upload_base, upload_start])
-        pairs = zip(run.tensors, tensors, strict=True)
-        differing = {mine.name for theirs, mine in pairs if theirs.crc != mine.crc}
-        lacking = {box: part for name, box, part in index.base() if name in differing}
+        with site.leaving_on_error(0):
+            self.run = site.dispatch.run(0, lead, RunSpec, [self._upload_base, self._upload_start])
+        site.run_id = self.run.id
+        return self.run.id == site.token
+
+    def look_again(self) -> bool:
+        """Say whether the first worker has other frozen tensors than the run. Collective."""
+        own = _facts(self._index, self._shared)
+        self._tensors = msgspec.convert(self._site.dispatch.gather(own, 0)[0], list[TensorFacts])
+        return bool(self._lacking(self.run))
+
+    def begin(self, has_loaded: bool) -> bool:
+        """Fix the run's first weights, unless another site has. Collective.
+
+        They are the shared state's if this site ``has_loaded`` weights, and else the founder's.
+        Return whether the shared state is the run's first, or must be fetched again.
+        """
+        site, before, self._folder = self._site, self.run, f"start/{self._site.token}_loaded"
+
+        def lead(member: Member) -> RunSpec:
+            if (found := site.store.read(documents.BEGINNING, Beginning)) is None:
+                own = Beginning(self._uploaded(before) if has_loaded else None)
+                found = site.store.claim(documents.BEGINNING, own)
+            member.history.run = found.run or before
+            return member.history.run
+
+        self.run = site.run(0, lead, RunSpec, [self._upload_base, self._upload_start])
+        is_own = any(file.key.startswith(f"{self._folder}/") for file in self.run.start.files)
+        return is_own if has_loaded else self.run.start == before.start
+
+    def fetch_base(self) -> tuple[list[str], list[Tensor]]:
+        """Overwrite the frozen tensors that differ from the run's, on the first worker. Collective.
+
+        Return their names, and their parts for the other workers to copy.
+        """
+        site, lacking = self._site, self._lacking(self.run)
+        parts = {box.name: (box, part) for name, box, part in self._index.base() if name in lacking}
+
+        @torch.no_grad()
+        def fetch() -> None:
+            boxes = {name: box for name, (box, _) in parts.items() if self._has_base}
+            for name, by_role in tensor_io.download_boxes(site.store, self.run.base, boxes):
+                parts[name][1].copy_(boxes[name].assembled(by_role["base"]))
+
         if lacking:
-            dispatch.run(0, lambda: dispatch.on_all(fetch_base), list[None], shared=[fetch_base])
-    return run.id, [*lacking.values()]
+            site.run(0, lambda _: site.dispatch.on_all(fetch), list[None], [fetch])
+        self._tensors = self.run.tensors
+        return sorted(lacking), [part for _, part in parts.values()]
+
+    def _lacking(self, run: RunSpec) -> set[str]:
+        pairs = zip(run.tensors, self._tensors, strict=False)
+        return {mine.name for theirs, mine in pairs if theirs.crc != mine.crc}
+
+    def _uploaded(self, run: RunSpec) -> RunSpec:
+        """On the first rank: upload the site's state, and describe a run that starts there."""
+        on_all = self._site.dispatch.on_all
+        base = (
+            run.base
+            if run.tensors and not self._lacking(run)
+            else all_files(on_all(self._upload_base))
+        )
+        start = Snapshot(all_files(on_all(self._upload_start)))
+        return msgspec.structs.replace(run, tensors=self._tensors, base=base, start=start)
+
+    def _upload_base(self) -> list[File]:
+        parts = self._index.base() if self._has_base else ()
+        return self._site.upload(
+            self._folder, "base", (Item("base", b, on_cpu(p)) for _, b, p in parts)
+        )
+
+    def _upload_start(self) -> list[File]:
+        return self._site.upload(self._folder, "state", self._shared.items())
 
 
 def _facts(index: TensorIndex, shared: SharedState) -> list[TensorFacts]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, Entry, File, Record
 from hsgd.comm.store.store import Store
+from hsgd.comm.store.totals import scales_of, shares_of
 from hsgd.rules.chain import Chain
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.mean import MEAN, MEAN_WITH_INFINITIES
@@ -49,6 +50,7 @@ class RankPayload:
         self._boxes = {box.name: box for box in (*parameters, *buffers)}
         self._sources: dict[str, dict[str, ByRole]] = {}
         self._shares: dict[str, float] = {}
+        self._scales: list[float] = []
         self._is_combined = False
 
     def hold(self, source: str, items: Sequence[Item]) -> None:
@@ -107,8 +109,8 @@ class RankPayload:
 
     def fetch(self, record: Record) -> None:
         """Fetch what ``mean`` needs for this round. Raises ``Damaged``."""
-        sources = {part.token: part.files for part in record.parts}
         self._weigh(record.parts)
+        sources = {part.token: part.files for part in record.parts if part.token in self._shares}
         if record.mean is not None:
             sources = {mean_of(record.leader): record.mean}
             self._shares, self._is_combined = dict.fromkeys(sources, 1.0), True
@@ -127,7 +129,10 @@ class RankPayload:
         if self._chain is None or rule is not None:
             mean = MEAN_WITH_INFINITIES if rule == "mean_with_infinities" else MEAN
             return mean.of(values, shares).to(box.dtype)
-        rows = (change.reshape(1, -1) for change in values)
+        pairs = zip(values, self._scales, strict=True)
+        rows = (
+            (change if scale == 1 else change * scale).reshape(1, -1) for change, scale in pairs
+        )
         return self._chain.coding_for(box.size).combine_decoded(rows, shares).view(box.shape)
 
     def values(self, source: str, box: ShardBox) -> Tensor:
@@ -149,8 +154,12 @@ class RankPayload:
             self._sources[source] = dict(tensor_io.download(self._store, files, self._bytes, most))
 
     def _weigh(self, parts: Sequence[Contribution]) -> None:
-        total = sum(part.weight for part in parts)
-        self._shares = {part.token: part.weight / total for part in parts}
+        """A part with no share, such as that of a site with no samples left, is not even read."""
+        shares = shares_of(parts)
+        weighed = zip(parts, shares, scales_of(parts, shares), strict=True)
+        counted = [(part.token, share, scale) for part, share, scale in weighed if share]
+        self._shares = {token: share for token, share, _ in counted}
+        self._scales = [scale for *_, scale in counted]
 
     def _role(self, box: ShardBox) -> str:
         return "buffer" if box.name in self._rules else self.kind

@@ -45,6 +45,7 @@ class Site:
 
     Attributes:
         token: tells this job from others that have had, or will have, the site's name.
+        run_id: empty until the site has joined.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Site:
     ) -> None:
         self.settings = settings
         self.member: Member | None = None
+        self.run_id = ""
         groups = [workers, *shards] if workers is not None and workers.size() > 1 else shards
         place = [0 if workers is None else workers.rank(), *(group.rank() for group in shards)]
         connections = [Connection(group, _TIMEOUTS * timeout) for group in groups]

@@ -12,10 +12,20 @@ import msgspec
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Author, Contribution, File, Record, next_round, turns_after
+from hsgd.comm.store.documents import (
+    Author,
+    Contribution,
+    File,
+    Heartbeat,
+    Record,
+    Totals,
+    next_round,
+    turns_after,
+)
 from hsgd.comm.store.history import read_record
 from hsgd.comm.store.presence import PeerTable, beat_for
 from hsgd.comm.store.store import Store
+from hsgd.comm.store.totals import add_up
 from hsgd.errors import SyncError
 
 _log = logging.getLogger("hsgd")
@@ -23,6 +33,8 @@ _log = logging.getLogger("hsgd")
 _MOST_REPLAYED = 256
 #: A silent leader is passed over after this share of a grace. The rest is for doing its work.
 _TAKE_OVER = 0.6
+#: The end gives up on a site that takes no step for this share of the timeout.
+_STUCK_AFTER = 0.9
 
 
 class RoundPayload(Protocol):
@@ -64,8 +76,15 @@ class Closing:
     """
 
     def __init__(
-        self, store: Store, peers: PeerTable, terms: Terms, me: Author, last: Record | None
+        self,
+        store: Store,
+        peers: PeerTable,
+        terms: Terms,
+        me: Author,
+        last: Record | None,
+        run: str,
     ) -> None:
+        self._run = run
         self._store, self._peers, self._terms, self._me, self._last = store, peers, terms, me, last
         self.round, self._clock = next_round(last), store.clock
         # By kind and site: its contribution's author, and when that was first seen.
@@ -89,7 +108,8 @@ class Closing:
             if self._peers.authors.get(self._me.site, self._me).job > self._me.job:
                 raise SyncError(f"another job has taken the name {self._me.site!r} meanwhile")
             yield
-            if self._awaits_the_paused(kind):
+            is_long = waited - excused > min(terms.grace, store.timeout / 4)
+            if self._awaits_the_paused(kind) or (is_long and self._awaits_the_busy(kind)):
                 keep_awake()
                 excused = waited
             if waited - excused > store.timeout:
@@ -130,6 +150,10 @@ class Closing:
             return None
         refused = {site: fault for site, fault in found.items() if isinstance(fault, str)}
         parts = [e for e in found.values() if isinstance(e, Contribution) and not e.abstains]
+        totals, repeating = add_up(self._last, parts) if parts else (Totals(), [])
+        # These still count for the quorum. They will drop their work as they catch up.
+        refused |= dict.fromkeys(repeating, "another site has trained on its samples")
+        parts = [part for part in parts if part.site not in repeating]
         if not parts:  # A site that is merely slow may yet bring a sound model.
             others = (site for site in peers.authors if site not in come)
             if all(peers.is_gone(site, self._terms.grace) for site in others):
@@ -137,6 +161,7 @@ class Closing:
             return None
         self._give_up_on(ahead)
         record = self._record(kind, parts, payload.combine(parts), refused, ahead)
+        record = msgspec.structs.replace(record, run=self._run, totals=totals)
         return self._store.write_once(documents.record_key(self.round), record)
 
     def _look(self) -> None:
@@ -148,7 +173,7 @@ class Closing:
 
     def _look_for_record(self) -> None:
         try:
-            self.record = read_record(self._store, self.round)
+            self.record = read_record(self._store, self.round, self._run)
         except Damaged as error:
             raise SyncError(
                 f"round {self.round} has no outcome that can be read: {error}"
@@ -176,7 +201,7 @@ class Closing:
             return str(error)[:300]
         if found is None or (found.site, found.kind) != (author.site, kind):
             return "its contribution is missing, or is not its own"
-        return found
+        return found if found.run in ("", self._run) else "its contribution is of another run"
 
     def _faults(self, kind: str) -> dict[str, str]:
         keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
@@ -197,6 +222,12 @@ class Closing:
         ]
         return "paused" in alive and len(sound) + len(alive) >= terms.quorum
 
+    def _awaits_the_busy(self, kind: str) -> bool:
+        """A site that is seen to take steps will come, however long its turn is."""
+        peers = self._peers
+        others = set(peers.authors) - {*self.has_come(kind)}
+        return any(peers.is_stepping(site, self._terms.grace, surely=True) for site in others)
+
     def _is_ready(self, kind: str) -> bool:
         """Say whether the round has its quorum, and has waited long enough for the other sites."""
         peers, grace = self._peers, self._terms.grace
@@ -204,24 +235,40 @@ class Closing:
             self._quorate_since.pop(kind, None)
             return False
         since = max(self._quorate_since.setdefault(kind, self._clock.now()), self._store.failed_at)
-        awaited = {
-            site: beat
-            for site, beat in peers.heartbeats(set(peers.authors) - {*self.has_come(kind)}).items()
+        others = peers.heartbeats(set(peers.authors) - {*self.has_come(kind)})
+        awaited = [
+            site
+            for site, beat in others.items()
             if beat.state not in ("joining", "paused", "left")
             and self._absent.get(site) != beat.mark
-        }
-        # An upload takes as long as it takes; and a site that has finished waits for the rest.
-        busy = (
-            site
-            for site, beat in awaited.items()
-            if kind != "change" or (beat.state, beat.round) == ("uploading", self.round)
-        )
+        ]
         waited = peers.looked_at - since
-        living = (site for site in busy if not peers.is_gone(site, grace))
-        if awaited and (waited < grace or (waited < self._store.timeout / 2 and any(living))):
+        if awaited and waited < grace:
             return False
-        self._give_up_on(list(awaited))
+        living = (site for site in others if not peers.is_gone(site, grace))
+        if any(self._is_coming(kind, s, others[s], s in awaited, waited) for s in living):
+            return False
+        self._give_up_on(awaited)
         return True
+
+    def _is_coming(
+        self, kind: str, site: str, beat: Heartbeat, is_awaited: bool, waited: float
+    ) -> bool:
+        """Say whether a site whose heartbeat goes on is worth more than a grace."""
+        peers, grace, timeout = self._peers, self._terms.grace, self._store.timeout
+        if kind != "change":
+            # The end waits for all work. Only a site that is stuck must not hold it up for ever.
+            is_due = is_awaited or (beat.has_work and beat.state != "paused")
+            is_slow = is_awaited or beat.state == "joining"
+            return is_due and peers.is_stepping(site, _STUCK_AFTER * timeout if is_slow else grace)
+        if not is_awaited or beat.round != self.round:
+            return False
+        if beat.state == "uploading":
+            return waited < timeout / 2
+        # A site's first turn has the length that it was given, which may take very long. It keeps
+        # that work if it comes late, and from then on it fits its turns to the others' pace.
+        knows_the_pace = beat.missed > 0 or beat.contributed is not None
+        return knows_the_pace and peers.is_stepping(site, grace)
 
     def _give_up_on(self, sites: Sequence[str]) -> None:
         self._absent |= {site: beat.mark for site, beat in self._peers.heartbeats(sites).items()}

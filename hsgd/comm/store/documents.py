@@ -9,13 +9,15 @@ from msgspec import Meta, Struct, field
 
 from hsgd.schedule.numbers import SITE_NAME
 
-VERSION = 1
+VERSION = 2
 RUN, HEARTBEATS, SNAPSHOTS = "run.json", "sites", "snapshots"
-RECORD = "record.json"
+RECORD, LEASES = "record.json", "leases"
+BEGINNING, PLAN, QUORUM, ARRIVALS = "beginning.json", "plan.json", "quorum.json", "start/arrivals"
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Figure = Annotated[float, Meta(ge=0, le=1e300)]
 Name = Annotated[str, Meta(pattern=rf"\A{SITE_NAME}\Z")]
+Samples = list[tuple[Count, Count]]
 #: A pseudo-gradient; whole models, at the end; or only the word that a site is out of data.
 Kind = Literal["change", "model", "done"]
 
@@ -50,6 +52,17 @@ class Contribution(Struct, frozen=True, kw_only=True):
         frozen: the parameters that it has frozen.
         progress: if it is done, the steps that it has taken, in turns.
         saving: whether it is still writing a snapshot.
+        run: the run's id. It is empty in format 1, which also lacks all that follows.
+        steps: those that lie behind its change.
+        turn_steps: those of the turn that has just ended.
+        new_steps: those that no earlier record has counted.
+        run_steps: the run's count before this round, as the site has it.
+        samples: those that lie behind its change, if the site draws them with ``SharedBatches``.
+        data: the name of the data set that it draws so.
+        trained: by data set, the samples of its new steps, numbered through all epochs.
+        interval: the steps that its levels give a turn, each of which takes ``step_seconds``.
+        rates: its inner rate as constructed, and at the turn's first and last step.
+        first_batches: a checksum of the inputs of its job's first steps.
         abstains: its model is not finite. It counts for the quorum and takes the result, but has no
             part.
     """
@@ -64,6 +77,40 @@ class Contribution(Struct, frozen=True, kw_only=True):
     progress: Figure = 0.0
     saving: bool = False
     abstains: bool = False
+    run: str = ""
+    steps: Count = 0
+    turn_steps: Count = 0
+    new_steps: Count = 0
+    run_steps: Count = 0
+    samples: Count | None = None
+    data: str = ""
+    trained: dict[str, Samples] = {}
+    interval: Count = 0
+    step_seconds: Figure = 0.0
+    rates: tuple[Figure, Figure, Figure] | None = None
+    first_batches: Count = 0
+
+
+class SiteTotals(Struct, frozen=True, array_like=True):
+    """The steps that records have taken from a site's jobs, and the first job's first batches."""
+
+    steps: Count = 0
+    first_batches: Count = 0
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    """What the run has done up to and with a round.
+
+    Attributes:
+        steps: the run's count. Each round adds its contributors' longest turn.
+        samples: how many ``SharedBatches`` has given to committed steps.
+        trained: by data set, which those are.
+    """
+
+    steps: Count = 0
+    samples: Count = 0
+    trained: dict[str, Samples] = {}
+    sites: dict[str, SiteTotals] = {}
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -78,6 +125,7 @@ class Record(Struct, frozen=True, kw_only=True):
         absent: the sites that are not waited for, for as long as their heartbeats show this mark.
         unsaved: the bytes and rounds that a new site would replay.
         snapshot_by: the site that is to write a snapshot after this round.
+        run: the run's id, and ``totals`` its steps and samples. Format 1 has neither.
     """
 
     round: Count
@@ -91,6 +139,8 @@ class Record(Struct, frozen=True, kw_only=True):
     absent: dict[str, str] = {}
     unsaved: tuple[Count, Count] = (0, 0)
     snapshot_by: Name | None = None
+    run: str = ""
+    totals: Totals | None = None
 
     def part_of(self, site: str) -> Contribution | None:
         """Find the part under this name, whichever job has made it."""
@@ -137,14 +187,42 @@ class RunSpec(Struct, frozen=True, kw_only=True):
         rule: what of the last level must be the same on all sites.
         base: the files of the tensors that never travel.
         start: the state before the first round.
+        quorum: the founder's, which binds all sites.
     """
 
     version: int = VERSION
-    id: str
+    id: Annotated[str, Meta(pattern=r"\A\w{1,64}\Z")]
     rule: dict[str, Any]
     tensors: list[TensorFacts]
     base: list[File]
     start: Snapshot
+    quorum: Annotated[int, Meta(ge=1, le=2**53)] = 1
+
+
+class Beginning(Struct, frozen=True):
+    """Written by the first site to take a step, so that weights may be loaded until then.
+
+    ``run`` takes the place of the founder's description, if that site had loaded other weights.
+    """
+
+    run: RunSpec | None = None
+
+
+class Lease(Struct, frozen=True, array_like=True):
+    """The samples that one of a site's jobs holds, and whether it waits to end with just those."""
+
+    job: Count
+    held: Samples = []
+    is_last: bool = False
+
+
+class Leases(Struct, frozen=True):
+    """Who is to train on which of a data set's ``total`` samples, beside those that are done."""
+
+    data: str = ""
+    total: Count = 0
+    done: Samples = []
+    leases: dict[str, Lease] = {}
 
 
 class Heartbeat(Struct, kw_only=True):
@@ -154,6 +232,8 @@ class Heartbeat(Struct, kw_only=True):
         round: the one that it works towards.
         returns: how often it has caught up.
         contributed: the last round that it had a part in.
+        ticks: rises while the site is at work, and stands still if only its heartbeat lives.
+        has_work: whether its model holds steps that no round has taken up.
     """
 
     token: str
@@ -168,6 +248,9 @@ class Heartbeat(Struct, kw_only=True):
     step_seconds: Figure = 0.0
     contributed: Count | None = None
     missed: Count = 0
+    run: str = ""
+    ticks: Count = 0
+    has_work: bool = False
 
     @property
     def mark(self) -> str:
@@ -218,6 +301,27 @@ def heartbeat_key(author: Author) -> str:
 def snapshot_key(round_: int, kind: Literal["json", "floor"] = "json") -> str:
     """Name the snapshot before a round, or the watermark that voids all before it."""
     return f"{SNAPSHOTS}/{round_:09d}.{kind}"
+
+
+def run_marker_key(run: str) -> str:
+    """Name the empty object by which a listing of the snapshots shows whose they are."""
+    return f"{SNAPSHOTS}/run-{run}.json"
+
+
+def reopened_key(round_: int) -> str:
+    """Name the empty object that lets new jobs go on with a finished run, from this round."""
+    return f"{folder('rounds', round_)}/reopened.json"
+
+
+def lease_key(table: str, number: int) -> str:
+    """Name one state of a table of leases."""
+    return f"{LEASES}/{table}/{number:012d}.json"
+
+
+def lease_of(key: str) -> int | None:
+    """Read the number from the key of such a state."""
+    found = re.fullmatch(rf"{LEASES}/\w+/([0-9]{{12}})\.json", key)
+    return int(found[1]) if found else None
 
 
 def author_of(key: str) -> tuple[Author, str] | None:

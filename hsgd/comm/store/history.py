@@ -14,7 +14,7 @@ import msgspec
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Record, RunSpec, Snapshot, next_round
+from hsgd.comm.store.documents import Beginning, Record, RunSpec, Snapshot, next_round
 from hsgd.comm.store.presence import PeerTable
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
@@ -22,6 +22,10 @@ from hsgd.errors import SyncError
 #: The heartbeat of a site that has been gone for this many rounds is removed.
 _FORGOTTEN_AFTER = 1000
 _RECORDS_AT_ONCE = 16
+_EMPTIED = (
+    "the store's place was emptied or reused while a site was training there. Stop all sites, and "
+    "give each run a place of its own"
+)
 
 
 class SnapshotIndex(NamedTuple):
@@ -41,22 +45,26 @@ def read_run(store: Store) -> RunSpec | None:
     """Read the run's description, or return ``None`` if no site has started a run in this store."""
     if (found := store.read(documents.RUN, dict[str, Any])) is None:
         return None
-    if (version := found.get("version")) != documents.VERSION:
+    if (version := found.get("version")) not in (1, documents.VERSION):
         raise SyncError(
-            f"the store has format {str(version)[:20]}, but this hsgd reads {documents.VERSION}: "
-            "upgrade hsgd"
+            f"the store has format {str(version)[:20]}, but this hsgd reads up to "
+            f"{documents.VERSION}: upgrade hsgd"
         )
     try:
-        return msgspec.convert(found, RunSpec)
+        run = msgspec.convert(found, RunSpec)
     except msgspec.ValidationError as error:
         raise Damaged(f"{documents.RUN} is damaged: {error}") from None
+    beginning = store.read(documents.BEGINNING, Beginning)
+    return beginning.run if beginning and beginning.run and beginning.run.id == run.id else run
 
 
-def read_record(store: Store, round_: int) -> Record | None:
+def read_record(store: Store, round_: int, run: str) -> Record | None:
     """Read a round's record, or return ``None`` if it is not committed yet or has been removed."""
     record = store.read(key := documents.record_key(round_), Record)
     if record is not None and record.round != round_:
         raise Damaged(f"{key} is damaged: it is of round {record.round}")
+    if record is not None and record.run not in ("", run):
+        raise SyncError(f"{key} is of another run: {_EMPTIED}")
     return record
 
 
@@ -92,11 +100,19 @@ class History:
     """Reads a run's snapshots and records, and removes the old ones."""
 
     def __init__(self, store: Store, run: RunSpec) -> None:
-        self._store, self._run, self._peers = store, run, PeerTable(store)
+        self._store, self.run, self._peers = store, run, PeerTable(store, run.id)
+        self._is_marked = False
+
+    def mark(self) -> None:
+        """Put the run's id beside its snapshots, and from now on expect it in every listing."""
+        self._store.put(documents.run_marker_key(self.run.id), b"{}")
+        self._is_marked = True
 
     def snapshot_index(self) -> SnapshotIndex:
         """List the snapshots that can be loaded. The run's first state counts as round 0's."""
         keys = self._store.keys(documents.SNAPSHOTS)
+        if self._is_marked and documents.run_marker_key(self.run.id) not in keys:
+            raise SyncError(f"the store no longer holds this site's run: {_EMPTIED}")
         rounds = [(at, key) for key in keys if (at := documents.round_of(key)) is not None]
         watermark = max((at for at, key in rounds if key.endswith(".floor")), default=0)
         taken = {0, *(at for at, key in rounds if key.endswith(".json"))}
@@ -107,9 +123,11 @@ class History:
     def snapshot(self, round_: int) -> Snapshot:
         """Read the document of the snapshot taken before this round, or raise ``Damaged``."""
         key = documents.snapshot_key(round_)
-        snapshot = self._store.read(key, Snapshot) if round_ else self._run.start
+        snapshot = self._store.read(key, Snapshot) if round_ else self.run.start
         if snapshot is None or next_round(snapshot.last) != round_:
             raise Damaged(f"{key} is missing, or of another round")
+        if snapshot.last is not None and snapshot.last.run not in ("", self.run.id):
+            raise Damaged(f"{key} is of another run")
         return snapshot
 
     def follow(
@@ -174,7 +192,7 @@ class History:
             key for key in keys if (at := documents.round_of(key)) is not None and at < watermark
         ]
         if not index.watermark:  # the first state, and what founders that died have left
-            old += set(store.keys("start")) - {file.key for file in self._run.base}
+            old += set(store.keys("start")) - {file.key for file in self.run.base}
         for site, heartbeat in heartbeats.items():
             if heartbeat.round < watermark - _FORGOTTEN_AFTER and peers.is_gone(site, grace):
                 old.append(documents.heartbeat_key(peers.authors[site]))
@@ -188,7 +206,7 @@ class History:
         """
         for start in itertools.count(first, _RECORDS_AT_ONCE):
             rounds = range(start, start + _RECORDS_AT_ONCE)
-            asked = [functools.partial(read_record, self._store, round_) for round_ in rounds]
+            asked = [functools.partial(read_record, self._store, at, self.run.id) for at in rounds]
             if found := list(itertools.takewhile(bool, self._store.clock.together(asked))):
                 yield found
             if len(found) < len(rounds):

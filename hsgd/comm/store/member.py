@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -39,8 +40,9 @@ class Member:
     def __init__(
         self, store: Store, run: RunSpec, site: str, heartbeat: Heartbeat, terms: Terms
     ) -> None:
-        self._store, self._terms, self._peers = store, terms, PeerTable(store)
+        self._store, self._terms, self._peers = store, terms, PeerTable(store, run.id)
         self.history, self.presence = History(store, run), Presence(store, site, heartbeat)
+        self.history.mark()
         self._closing: Closing | None = None
         self.keep_awake: Callable[[], object] = lambda: None
         self._saving, self._watermark_seen_at = False, 0.0
@@ -95,12 +97,36 @@ class Member:
                 return None
         raise AssertionError
 
+    def has_ended(self, last: Record | None) -> bool:
+        """Whether the run is finished: its last round was an end, and nothing has followed that."""
+        if last is None or last.kind != "model":
+            return False
+        self._peers.look()
+        beats, round_ = self._peers.heartbeats(self._peers.authors).values(), next_round(last)
+        went_on = any(
+            beat.has_work and beat.round == round_
+            for beat in beats
+            if beat.token != self.presence.heartbeat.token
+        )
+        return not went_on and not self.is_awaited(last, documents.reopened_key(round_))
+
+    def is_awaited(self, last: Record | None, *signs: str) -> bool:
+        """Whether another site has trained for the next round or closed it, or a sign is there."""
+        round_ = next_round(last)
+        keys = self._store.keys(documents.folder("rounds", round_))
+        kinds = {found[1] for found in map(documents.author_of, keys) if found}
+        if "change" in kinds or not keys.keys().isdisjoint([documents.record_key(round_), *signs]):
+            return True
+        return self.history.snapshot_index().watermark > round_
+
     def publish(self, last: Record, files: Callable[[], list[File]], kept_rounds: int) -> None:
         """In the background, publish a snapshot once its ``files`` are there, and then tidy up."""
 
         def job() -> None:
             try:
-                self._store.write(documents.snapshot_key(next_round(last)), Snapshot(files(), last))
+                snapshot = Snapshot(files(), last)
+                self.history.snapshot_index()  # This raises if the store has lost the run.
+                self._store.write(documents.snapshot_key(next_round(last)), snapshot)
                 self.history.tidy(kept_rounds, self._terms.grace)
             except (SyncError, Damaged) as error:
                 if not self._store.closed:
@@ -114,9 +140,12 @@ class Member:
     def _contribute(self, last: Record | None, contribution: Contribution) -> Closing:
         author, round_ = self.presence.author, next_round(last)
         key = documents.contribution_key(round_, author, contribution.kind)
-        self._store.write(key, contribution)
+        # The listing raises if the store has lost this run, before we could spoil its successor.
+        write = functools.partial(self._store.write, key, contribution)
+        self._store.clock.together([write, self.history.snapshot_index])
         if self._closing is None or self._closing.round != round_:
-            self._closing = Closing(self._store, self._peers, self._terms, author, last)
+            run = self.history.run.id
+            self._closing = Closing(self._store, self._peers, self._terms, author, last, run)
             self._watermark_seen_at = self._store.clock.now()
         return self._closing
 

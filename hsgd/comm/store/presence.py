@@ -32,8 +32,10 @@ class PeerTable:
     A listing shows whose heartbeat has changed. The heartbeats themselves are read on demand.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, run: str) -> None:
+        self._store, self._run = store, run
+        # By job: its heartbeat's ticks, since when they have stood, and whether they have moved.
+        self._ticks: dict[Author, tuple[int, float, bool]] = {}
         self.authors: dict[str, Author] = {}
         self.looked_at = float("-inf")
         self._tags: dict[Author, tuple[str, float]] = {}
@@ -49,6 +51,7 @@ class PeerTable:
             each: self._tags[each] if self._tags.get(each, ("",))[0] == tag else (tag, now)
             for each, tag in tags.items()
         }
+        self._ticks = {each: known for each, known in self._ticks.items() if each in tags}
         self._heartbeats = {each: known for each, known in self._heartbeats.items() if each in tags}
 
     def heartbeats(self, sites: Iterable[str]) -> dict[str, Heartbeat]:
@@ -69,18 +72,34 @@ class PeerTable:
             return True
         return self.silence(site) >= max(grace, 2.4 * heartbeat.beat_seconds)
 
+    def is_stepping(self, site: str, patience: float, surely: bool = False) -> bool:
+        """Whether a site has shown progress within ``patience`` seconds, or three of its steps.
+
+        Unless we must know ``surely``, one that we have not watched for so long counts as well.
+        """
+        if (beat := self.heartbeats([site]).get(site)) is None:
+            return False
+        _, since, has_moved = self._ticks[self.authors[site]]
+        stood = self.looked_at - max(since, self._store.failed_at)
+        limit = max(patience, 3 * beat.step_seconds + beat.beat_seconds, 2.4 * beat.beat_seconds)
+        return stood < limit and (has_moved or not surely)
+
     def _read(self, author: Author) -> None:
         self._heartbeats[author] = self._tags[author][0], None
         with contextlib.suppress(Damaged):
             found = self._store.read(documents.heartbeat_key(author), Heartbeat)
-            self._heartbeats[author] = self._tags[author][0], found
+            # A job of a run that was deleted here may beat on for a while.
+            if found is not None and found.run in ("", self._run):
+                self._heartbeats[author] = self._tags[author][0], found
+                if (known := self._ticks.get(author)) is None or known[0] != found.ticks:
+                    self._ticks[author] = found.ticks, self._store.clock.now(), known is not None
 
 
 class Presence:
     """This site's heartbeat. Constructing it takes the name, and starts the beating."""
 
     def __init__(self, store: Store, site: str, heartbeat: Heartbeat) -> None:
-        self._store, self.heartbeat, peers = store, heartbeat, PeerTable(store)
+        self._store, self.heartbeat, peers = store, heartbeat, PeerTable(store, heartbeat.run)
         peers.look()
         before, began = peers.authors.get(site), store.clock.now()
         taken = MismatchError(f"a live site in this run is named {site!r} already")

@@ -1,0 +1,109 @@
+"""Which weights a site starts from: the run's, or its own if it is the first to train."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+
+import torch
+
+from hsgd._torch import writes_to
+from hsgd.engine import membership
+from hsgd.engine.engine import Engine
+from hsgd.engine.observers import Observer
+from hsgd.engine.state import RuleState
+from hsgd.replica.rank import RankReplica
+from hsgd.sites import joining
+from hsgd.sites.exchange import StoreExchange
+from hsgd.sites.tensor_index import TensorIndex
+from hsgd.sites.tensor_io import on_cpu
+
+_log = logging.getLogger("hsgd")
+
+
+class Start(Observer):
+    """Joins the run as it is constructed, and looks again at the first step. Both are collective.
+
+    A script may load weights in between. If no site has stepped yet, they become the run's first
+    model. Otherwise the script has been restarted, and the run's model takes their place.
+    """
+
+    def __init__(self, engine: Engine, exchange: StoreExchange, replica: RankReplica) -> None:
+        self._engine, self._exchange, self._replica = weakref.proxy(engine), exchange, replica
+        self._has_resumed, state = False, self._state
+        with engine.precisely():
+            engine.context.refresh()
+            buffers = engine.context.payload.buffers
+            state.last.buffers = {key: on_cpu(rows[0]) for key, rows in buffers.items()}
+            index = TensorIndex(replica)
+            named = {index.buffer_named(key): each for key, each in state.last.buffers.items()}
+            shared = joining.shared_state(index, [e.chain for e in state.last.fragments], named)
+            has_base = engine.local_workers[0] == 0
+            self._arrival = joining.Arrival(exchange.site, index, shared, has_base)
+            has_founded = self._arrival.join(sum(engine.weights), engine.hierarchy.workers)
+            exchange.attach(shared, index, buffers, has_founded)
+            self._fetch_base()
+        membership.catch_up(engine, keep_learning=False)
+        if engine.has_ended:
+            self._warn(
+                f"the run in the store has finished after {engine.steps} steps, so this job "
+                "has its final model, and will take no step. Give a new run a place of its own, or "
+                "go on with this one after hsgd.Run(store).reopen()"
+            )
+        self._versions, self._checksum = self._parameter_versions(), state.checksum()
+
+    def on_load(self, steps: int) -> None:
+        self._has_resumed = True
+
+    def on_begin(self) -> None:
+        engine, exchange, state = self._engine, self._exchange, self._state
+        # A resumed job's weights differ from the anchor by its training, which it must keep.
+        expected = state.expected if self._has_resumed else self._checksum
+        is_written = state.expected is not None or self._versions != self._parameter_versions()
+        own = is_written, is_written and expected not in (None, state.checksum())
+        is_written, has_loaded = map(any, zip(*exchange.site.dispatch.gather(own, 0), strict=True))
+        with engine.precisely(), torch.no_grad():
+            has_other_base = is_written and self._arrival.look_again()
+            offers = exchange.last is None and (has_loaded or has_other_base)
+            if offers:
+                self._take_model_as_anchor()
+            exchange.has_state = self._arrival.begin(offers)
+            self._fetch_base()
+        if has_loaded or offers or not exchange.has_state:
+            if has_loaded and not (offers and exchange.has_state) and not self._has_resumed:
+                self._warn("the run has begun, so its model replaces the weights that were loaded")
+            state.expected, state.restored = None, False
+            membership.catch_up(engine, keep_learning=False)
+
+    @property
+    def _state(self) -> RuleState:
+        state: RuleState = self._engine.state
+        return state
+
+    def _parameter_versions(self) -> list[int]:
+        """torch counts the writes to each tensor, so a model that was left alone is not read."""
+        tensors = self._replica.everything(passing=False).values()
+        return [writes_to(each) for each in tensors if isinstance(each, torch.nn.Parameter)]
+
+    def _take_model_as_anchor(self) -> None:
+        state, context = self._state, self._engine.context
+        context.refresh()
+        state.copy_from_first_worker([*context.parameters, *context.payload.buffers.values()])
+        state.last.take_model_as_anchor()
+        for key, values in state.last.buffers.items():
+            values.copy_(context.payload.buffers[key][0])
+
+    def _fetch_base(self) -> None:
+        overwritten, parts = self._arrival.fetch_base()
+        if parts:
+            self._state.copy_from_first_worker([part.unsqueeze(0) for part in parts])
+        if overwritten:
+            self._warn(
+                f"{len(overwritten)} frozen tensors, such as {overwritten[0]}, differ from the "
+                "run's, and are overwritten by those. If this is another base model, give it a run "
+                "of its own"
+            )
+
+    def _warn(self, message: str) -> None:
+        if self._exchange.site.member is not None:
+            _log.warning("site %s: %s", self._exchange.name, message)

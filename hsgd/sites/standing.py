@@ -1,0 +1,180 @@
+"""Where a site stands in its run, as its training thread sees it."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import time
+from typing import Any
+
+import msgspec
+
+from hsgd.comm.store import totals
+from hsgd.comm.store.documents import Contribution, Kind, Record, Totals, turns_after
+from hsgd.sites.notices import Notices
+from hsgd.sites.pacing import Pacer, Speed
+from hsgd.sites.site import Site
+from hsgd.sites.tally import Tally, Work
+
+_log = logging.getLogger("hsgd")
+#: A site that takes no step for so many times its usual one, and for a grace, was frozen.
+_FROZEN_AFTER_STEPS = 3
+
+
+class Standing:
+    """Keeps a site's account: what the run has committed, and what this site has added since.
+
+    A round in the background only reads it. The training thread then lets it ``hear`` the record.
+
+    Attributes:
+        heard: the newest record that it has heard.
+        tally: the work that no record has taken up.
+        data: the name of the data set that it draws with ``SharedBatches``, if any.
+        upsets: how often the site has caught up or dropped work, and so may have lost its leases.
+        step_seconds: this rank's own measure of a step, which an observer keeps up to date.
+        rates: likewise the inner rate: as constructed, and at this turn's first and latest step.
+        first_batches: likewise a checksum of the inputs of this job's first steps, once known.
+    """
+
+    def __init__(self, site: Site, weight: float) -> None:
+        self._site, self._weight = site, weight
+        self.heard: Record | None = None
+        self.tally, self.pacer = Tally(), Pacer()
+        self.data, self.upsets = "", 0
+        self._notices = Notices()
+        self.step_seconds, self.first_batches = 0.0, 0
+        self.rates: tuple[float, float, float] | None = None
+        self.interval = 1
+        # The figures of the turn that has ended, as its round will send them.
+        self._figures: dict[str, Any] = {}
+        # The turns that the run had held when this site's model last held no unheard work.
+        self._unheard_since = 0
+        self._stepped_at, self._longest_gap = time.monotonic(), 0.0
+        # Format 1 has no count of steps, so it is reckoned from the period that this job has.
+        self._interval_at_join = 0
+
+    @property
+    def totals(self) -> Totals:
+        """The run's steps and samples, as of the record that it has heard."""
+        return totals.totals_after(self.heard)
+
+    @property
+    def steps(self) -> int:
+        """The run's count of steps, as of that record."""
+        if self.heard is None or self.heard.totals is not None:
+            return self.totals.steps
+        return self.heard.turns * (self._interval_at_join or self.interval)
+
+    def note_step(self) -> None:
+        """Count one step. Local."""
+        self.tally.current.steps += 1
+        now = time.monotonic()
+        self._stepped_at, self._longest_gap = now, max(self._longest_gap, now - self._stepped_at)
+        self.show_progress()
+
+    def show_progress(self) -> None:
+        """Let the next heartbeat show that this site is at work, so that the others wait. Local."""
+        if (member := self._site.member) is not None:
+            ticks, has_work = member.presence.heartbeat.ticks + 1, self.tally.steps > 0
+            member.presence.note(ticks=ticks, has_work=has_work, step_seconds=self.step_seconds)
+
+    def end_turn(self, interval: int) -> None:
+        """Fix what the round that is about to open will say of this turn. Local."""
+        self.interval, self._interval_at_join = interval, self._interval_at_join or self.interval
+        self.tally.end_turn()
+        self._figures = {"step_seconds": self.step_seconds, "rates": self.rates}
+        self.rates = None
+
+    def contribution(self, kind: Kind, fragment: int | None, **more: Any) -> Contribution:
+        """Describe what this site brings to a round of one fragment, or of the whole model."""
+        tally, site = self.tally, self._site
+        behind = max(tally.by_fragment, key=lambda work: work.steps)
+        behind = behind if fragment is None else tally.by_fragment[fragment]
+        fields: dict[str, Any] = {
+            "steps": behind.steps,
+            "turn_steps": tally.turn_steps,
+            "new_steps": tally.offered.steps,
+            "samples": behind.samples if self.data else None,
+            "data": self.data,
+            "trained": tally.offered.trained,
+        }
+        return Contribution(
+            run=site.run_id,
+            site=site.settings.name,
+            token=site.token,
+            kind=kind,
+            weight=self._weight,
+            run_steps=self.steps,
+            interval=self.interval,
+            first_batches=self.first_batches,
+            **fields | self._figures | more,
+        )
+
+    def hear(self, record: Record, fragment: int | None) -> None:
+        """Take in the record of a round of this fragment, or of whole models."""
+        before, self.heard = self.totals, record
+        own = next((part for part in record.parts if part.token == self._site.token), None)
+        if own is not None:
+            self.tally.commit(fragment)
+            self._unheard_since, self._longest_gap = record.turns, 0.0
+            others = _speeds([part for part in record.parts if part is not own])
+            self.pacer.observe(Speed(own.interval, own.step_seconds), others)
+            self.show_progress()
+            if self._site.member is not None:
+                self._notices.hear(own, record, before)
+
+    def own_view(self) -> tuple[float, bool]:
+        """Return this rank's seconds a step, and whether it has stood still since it was heard."""
+        gap = max(self._longest_gap, time.monotonic() - self._stepped_at)
+        grace = self._site.settings.grace.total_seconds()
+        return self.step_seconds, gap > max(grace, _FROZEN_AFTER_STEPS * self.step_seconds)
+
+    def after_missing(self, step_seconds: float, was_frozen: bool) -> str | None:
+        """The run has gone on without this site. Say why its work must go, if it must.
+
+        The arguments are the first rank's ``own_view``.
+        """
+        missed = turns_after(self.heard) - self._unheard_since
+        if was_frozen and missed > self._site.settings.stale_after * len(self.tally.by_fragment):
+            return f"it stood still while the others held {missed} rounds"
+        if self.heard is not None and not was_frozen:
+            own = Speed(self.interval, step_seconds)
+            self.pacer.observe(own, _speeds(self.heard.parts), was_late=True)
+        return self.repeated_samples()
+
+    def repeated_samples(self) -> str | None:
+        """Say so, if others have committed samples that this site's unheard steps have drawn."""
+        keys = {*self.tally.current.trained, *self.tally.offered.trained}
+        own = msgspec.structs.replace(
+            self.contribution("change", None), trained={k: self.tally.trained(k) for k in keys}
+        )
+        repeats = totals.repeats_samples(own, self.totals.trained)
+        return "the others have taken its samples over meanwhile" if repeats else None
+
+    def forget(self, reason: str | None) -> None:
+        """The model has taken the anchor. If that has cost any steps, log the ``reason``."""
+        if reason and self.tally.steps and self._site.member is not None:
+            name, steps = self._site.settings.name, self.tally.steps
+            _log.warning("site %s drops the work of %d steps, since %s", name, steps, reason)
+        self.tally.clear()
+        self.upsets += 1
+        self._unheard_since, self._longest_gap = turns_after(self.heard), 0.0
+        self._stepped_at = time.monotonic()
+
+    def saved(self, unheard: list[tuple[Record, int | None]]) -> dict[str, Any]:
+        """Return the tally as JSON values, as it will be once these records have been heard."""
+        tally = copy.deepcopy(self.tally)
+        for record, fragment in unheard:
+            if any(part.token == self._site.token for part in record.parts):
+                tally.commit(fragment)
+        return msgspec.to_builtins(tally)
+
+    def load(self, saved: dict[str, Any] | None, steps: int) -> None:
+        """Take up a saved tally. A state from before there was one has ``steps`` in its turn."""
+        fresh = Tally(Work(steps), by_fragment=[Work() for _ in self.tally.by_fragment])
+        self.tally = fresh if saved is None else msgspec.convert(saved, Tally)
+
+
+def _speeds(parts: list[Contribution]) -> list[Speed]:
+    """A site that is out of data has no say in the pace."""
+    return [Speed(part.interval, part.step_seconds) for part in parts if part.turn_steps]

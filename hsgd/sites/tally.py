@@ -1,0 +1,71 @@
+"""The work in a site's model that no round has taken up yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hsgd.schedule import ranges
+from hsgd.schedule.ranges import Ranges
+
+
+@dataclass
+class Work:
+    """Some steps, the shared samples in them, and by data set all samples that they have drawn."""
+
+    steps: int = 0
+    samples: int = 0
+    trained: dict[str, Ranges] = field(default_factory=dict)
+
+    def add(self, other: Work) -> None:
+        """Count that work too."""
+        self.steps, self.samples = self.steps + other.steps, self.samples + other.samples
+        for key, own in other.trained.items():
+            self.trained[key] = ranges.union(self.trained.get(key, ()), own)
+
+
+@dataclass
+class Tally:
+    """Follows work from the step that does it to the record that commits it.
+
+    Only the training thread changes it, and only while no round is in flight or, for ``current``,
+    where such a round does not look. So all of a site's ranks see the same at the same step.
+
+    Attributes:
+        current: the turn that is under way.
+        offered: the earlier turns that no record has committed.
+        by_fragment: of those and earlier turns, what lies behind each fragment's change.
+        turn_steps: the steps of the turn that has just ended, by which its round moves the clock.
+    """
+
+    current: Work = field(default_factory=Work)
+    offered: Work = field(default_factory=Work)
+    by_fragment: list[Work] = field(default_factory=list)
+    turn_steps: int = 0
+
+    @property
+    def steps(self) -> int:
+        """How many steps have yet to be heard in full."""
+        return self.current.steps + max((work.steps for work in self.by_fragment), default=0)
+
+    def trained(self, key: str) -> Ranges:
+        """The samples of one data set that are in the model, and in no record."""
+        return ranges.union(self.current.trained.get(key, ()), self.offered.trained.get(key, ()))
+
+    def end_turn(self) -> None:
+        """Set the current turn's work aside for the round that is about to open."""
+        ended, self.current = self.current, Work()
+        self.offered.add(ended)
+        self.turn_steps += ended.steps
+        for work in self.by_fragment:
+            work.add(Work(ended.steps, ended.samples))
+
+    def commit(self, fragment: int | None) -> None:
+        """A record has taken up this fragment's change, or the whole model."""
+        self.offered, self.turn_steps = Work(), 0
+        for at in range(len(self.by_fragment)) if fragment is None else [fragment]:
+            self.by_fragment[at] = Work()
+
+    def clear(self) -> None:
+        """The model no longer holds any of this work."""
+        self.commit(None)
+        self.current = Work()
