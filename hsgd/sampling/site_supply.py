@@ -107,7 +107,8 @@ class SiteSupply:
         work.samples += ranges.size(places)
 
     def release(self) -> None:
-        if self._pending or self._free([]):
+        # Even a lease that is used up must be marked, or idle sites would take its samples over.
+        if self._pending or self._grant.held:
             self._ask(0, keeps=self._unheard, is_idle=True)
             self._collect()
         self._confirmed_at = None
