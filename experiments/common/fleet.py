@@ -20,8 +20,11 @@ Job = Callable[[str, Callable[..., None]], None]
 #: The fork server imports these once, so that a site's time to join includes no imports.
 _PRELOADED = (
     *(f"experiments.benchmarks.churn.{each}" for each in ("timing", "site_faults")),
-    *(f"experiments.common.{each}" for each in ("plots", "tasks")),
-    *(f"hsgd.{each}" for each in ("cli.main", "planning.across", "sites.engine", "sites.opening")),
+    *(f"experiments.common.{each}" for each in ("plots", "scenarios", "tasks")),
+    *(
+        f"hsgd.{each}"
+        for each in ("cli.main", "planning.across", "sites.joining", "sampling.site_supply")
+    ),
 )
 
 

@@ -1,0 +1,4 @@
+from experiments.benchmarks.one_run.benchmark import main
+
+if __name__ == "__main__":
+    main()
