@@ -146,6 +146,7 @@ class Run:
                 left.update(dict.fromkeys(children[c], change - sent[c]))
             else:
                 group.errors[c] = change - sent[c]
+        sent = self.scaled(sent, weights, step)
         change = mean_of(sent, weights, drawn)
         if self.option(group, "aggregate"):
             change = np.median(list(sent.values()), axis=0)
@@ -175,6 +176,10 @@ class Run:
             mean = mean_of(self.velocity, self.weights, [j for c in drawn for j in children[c]])
             velocities = {j: (self.velocity[j], mean) for j in group.members}
         return {j: group.last + left[j] - self.x[j] for j in group.members}, gains, velocities
+
+    def scaled(self, changes, weights, step):
+        """Inside one job, steps are not counted. Sites would scale their changes by theirs."""
+        return changes
 
     def outer_step(self, group, change):
         lr, beta = self.option(group, "outer")

@@ -32,8 +32,8 @@ class Pacer:
         self._waited = self._own_seconds = self._turn_seconds = 0.0
         self._stretch = 1.0
 
-    def observe(self, own: Speed, others: Sequence[Speed], was_late: bool = False) -> None:
-        """Take in a round. A site that ``was_late`` for it has kept the others waiting enough."""
+    def observe(self, own: Speed, others: Sequence[Speed], too_long: float = math.inf) -> None:
+        """Take in a round. One wait of ``too_long`` seconds is enough to act on."""
         speeds = [speed for speed in (own, *others) if speed.step_seconds]
         quickest = min((speed.step_seconds for speed in speeds), default=0.0)
         turns = [(speed.interval * speed.step_seconds, speed.step_seconds) for speed in speeds]
@@ -42,7 +42,7 @@ class Pacer:
         if longest <= _TOLERATED * pace or not own.step_seconds:
             self._waited = 0.0
             return
-        self._waited += math.inf if was_late else longest - pace
+        self._waited += math.inf if longest - pace >= too_long else longest - pace
         slowest = min(max(step for _, step in turns), _LONGEST_STRETCH * quickest)
         self._own_seconds, self._turn_seconds = own.step_seconds, max(pace, slowest)
         self._stretch = self._turn_seconds / pace

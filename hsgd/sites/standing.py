@@ -139,7 +139,8 @@ class Standing:
             return f"it stood still while the others held {missed} rounds"
         if self.heard is not None and not was_frozen:
             own = Speed(self.interval, step_seconds)
-            self.pacer.observe(own, _speeds(self.heard.parts), was_late=True)
+            too_long = self._site.settings.grace.total_seconds() / 2
+            self.pacer.observe(own, _speeds(self.heard.parts), too_long)
         return self.repeated_samples()
 
     def repeated_samples(self) -> str | None:

@@ -53,6 +53,7 @@ def test_stores_and_a_sites_checkpoint_give_their_means(name, tmp_path):
 def test_sites_join_a_store_afresh_and_finish(ranks, name, state, until, tmp_path):
     store = unpacked(f"sites-{name}", tmp_path) / state
     wanted = released(f"sites-{name}/{state}/afresh")
+    hsgd.Run(store).reopen()
     assert_close(runs.on_sites(ranks, name, runs.sites_afresh, store, until), wanted)
     assert_close(runs.values_of(hsgd.load_mean(store)), wanted[0, -1])
 

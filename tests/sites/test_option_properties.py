@@ -31,6 +31,7 @@ from tests.engine.option_runs import (
     through_a_file,
 )
 from tests.helpers import TIMEOUT, flat, nesterov, outcome, subgroup, warnings_said, wrap
+from tests.reference import mean_of
 from tests.sites.site_jobs import at_once
 from tests.strategies import examples, levels_with, trees_with_options
 
@@ -128,6 +129,14 @@ class Healing(reference_options.Run):
         found = super().round(group, step, guessing)
         group.children = children
         return found
+
+    def scaled(self, changes, weights, step):
+        """FedNova: fewer steps lie behind the sick site's first change after its healing."""
+        steps = dict.fromkeys(changes, min(step, self.group.period))
+        if step > self.healed_at:
+            steps[len(steps) - 1] = min(steps[0], step - self.healed_at)
+        mean = mean_of(steps, weights, changes)
+        return {site: change * (mean / steps[site]) for site, change in changes.items()}
 
     def step(self, step, *arguments):
         super().step(step, *arguments)

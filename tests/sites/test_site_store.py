@@ -136,9 +136,9 @@ def test_a_damaged_snapshot_is_passed_over_and_a_later_format_is_refused(tmp_pat
     job.train(6)
     time.sleep(0.2)
     job.optimizer.close()
-    newest = max(tmp_path.glob("snapshots/*.json")).stem
+    newest = max(tmp_path.glob("snapshots/0*.json")).stem
     next(tmp_path.glob(f"data/{newest}/*state*")).write_bytes(b"")
     assert torch.equal(values(Job(tmp_path, "b", [Level(1)]).model), values(job.model))
-    (tmp_path / "run.json").write_text('{"version": 2}')
+    (tmp_path / "run.json").write_text('{"version": 3}')
     with pytest.raises(SyncError, match="upgrade hsgd"):
         Job(tmp_path, "c", [Level(1)])

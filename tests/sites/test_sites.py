@@ -133,9 +133,10 @@ def test_periods_and_lengths_may_differ(tmp_path):
     for worker, (model, steps) in enumerate(zip(alone, (4, 2), strict=True)):
         train(model, hsgd.HSGD(inner(model.parameters()), [Level(9)]), worker, steps)
     at_once(lambda: fast.train(4), lambda: slow.train(2))
-    close(flat(slow.model.parameters()), sum(flat(each.parameters()) for each in alone) / 2)
+    start, (far, near) = flat(network().parameters()), (flat(e.parameters()) for e in alone)
+    close(flat(slow.model.parameters()), start + 3 * ((far - start) / 4 + (near - start) / 2) / 2)
     ends = at_once(lambda: fast.finish(10), slow.finish)
-    assert torch.equal(*ends) and (fast.optimizer.steps, slow.optimizer.steps) == (14, 7)
+    assert torch.equal(*ends) and (fast.optimizer.steps, slow.optimizer.steps) == (14, 14)
     assert torch.equal(*at_once(lambda: fast.train(2), lambda: slow.train(1)))
 
 
@@ -160,7 +161,8 @@ def test_a_late_sites_learning_goes_into_its_next_round_unless_it_is_stale(tmp_p
     ahead, late = Scalar(tmp_path, "a"), Scalar(tmp_path, "b")
     assert ahead.push(*[1] * missed) == missed
     assert late.push(100) == missed + kept and late.optimizer.steps == missed
-    assert at_once(lambda: ahead.push(0), lambda: late.push(0)) == [missed + kept / 2] * 2
+    # Two steps lie behind its change and one behind the other's, so it counts as 1.5 steps.
+    assert at_once(lambda: ahead.push(0), lambda: late.push(0)) == [missed + 0.75 * kept / 2] * 2
 
 
 def test_a_new_site_that_overlaps_goes_straight_to_the_open_round(tmp_path):
@@ -293,7 +295,7 @@ def test_the_automatic_mode_follows_the_founders_rule(tmp_path, monkeypatch):
     links = iter([(300.0, 0.01), (1e9, 0.01)])
 
     survey = joining.survey
-    monkeypatch.setattr(joining, "survey", lambda site: (*next(links), survey(site)[2]))
+    monkeypatch.setattr(joining, "survey", lambda site: (2, *next(links), survey(site)[3]))
     models, auto = [network(0), network(1)], hsgd.Auto(longest=32)
 
     def run(at, optimizer):
