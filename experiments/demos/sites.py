@@ -1,88 +1,76 @@
-"""Three jobs train one language model through a folder. One joins late, and one is killed."""
+"""Three unequal sites train one language model. One is late, one is killed, and one leaves.
+
+Each runs the script in ``experiments/common/pretraining.py``, and they meet in a folder.
+"""
 
 from __future__ import annotations
 
-import functools
+import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
-
-import hsgd
-from experiments.common import plots, tasks
-from experiments.common.fleet import Fleet, fleet_in
+from experiments.common import plots
+from experiments.common.audit import audit
+from experiments.common.fleet import Event, fleet_in
+from experiments.common.pretraining import Run
 from experiments.common.reporting import parser_for
+from experiments.common.scenarios import UNEQUAL, Scenario
 from hsgd.cli.main import main as command
-from hsgd.cli.train import warm_up_then_cosine
 
-NAMES, PERIOD = ("oslo", "lima", "pune"), 20
-
-
-def site(store: str, steps: int, name: str, log: Callable[..., None]) -> None:
-    torch.set_num_threads(1)
-    work = tasks.language(seed=NAMES.index(name), dim=48, batch=8)
-    optimizer = hsgd.HSGD(
-        torch.optim.AdamW(work.model.parameters()),
-        [hsgd.Level(PERIOD, compress="int4", outer_optimizer="flat", overlap_steps=5)],
-        model=work.model,
-        sites=hsgd.Sites(store, name, quorum=2, grace=timedelta(seconds=2)),
-    )
-    while optimizer.steps < steps:
-        optimizer.param_groups[0]["lr"] = 0.01 * warm_up_then_cosine(optimizer.steps, steps)
-        optimizer.zero_grad()
-        (loss := work.model(next(work.batches))).backward()
-        optimizer.step()
-        log("step", step=optimizer.steps, loss=loss.item())
-    optimizer.finish()
-    log("finished", loss=work.validation_loss(work.model))
-    optimizer.close()
+_UPDATES_IN_A_POINT = 20
 
 
-def plot(fleet: Fleet, events: dict[str, float], out: Path) -> None:
-    figure, (axes,) = plots.panels(1)
-    began = fleet.events("step")[0]["time"]
-    for index, name in enumerate(NAMES):
-        steps = fleet.events("step", name)
-        runs = [steps[at : at + PERIOD] for at in range(0, len(steps), PERIOD)]
-        losses = [statistics.fmean(each["loss"] for each in run) for run in runs]
-        axes.plot([e[-1]["time"] - began for e in runs], losses, label=name, **plots.style(index))
+def plot(updates: Sequence[Event], events: Mapping[str, float], out: Path) -> None:
+    figure, (losses, rates) = plots.panels(2)
+    began = updates[0]["time"]
+    for index, name in enumerate(UNEQUAL):
+        own = (update for update in updates if update["site"] == name)
+        for nth, (_, of_job) in enumerate(itertools.groupby(own, lambda update: update["job"])):
+            job, style = list(of_job), plots.style(index)
+            starts = range(0, len(job), _UPDATES_IN_A_POINT)
+            points = [job[at : at + _UPDATES_IN_A_POINT] for at in starts]
+            seconds = [statistics.fmean(u["time"] for u in point) - began for point in points]
+            for axes, key in ((losses, "loss"), (rates, "rate")):
+                means = [statistics.fmean(update[key] for update in point) for point in points]
+                axes.plot(seconds, means, label=None if nth else name, **style)
     for label, when in events.items():
-        axes.axvline(when - began, color="grey", linestyle=":")
-        axes.text(when - began, 0.97, f" {label}", transform=axes.get_xaxis_transform(), va="top")
-    axes.set(xlabel="seconds", ylabel="training loss", title="Three sites, one model")
-    axes.legend(loc="center right")
+        for axes in (losses, rates):
+            axes.axvline(when - began, color="grey", linestyle=":")
+        place = losses.get_xaxis_transform()
+        losses.text(when - began, 0.97, label, transform=place, rotation=90, ha="right", va="top")
+    losses.set(xlabel="seconds", ylabel="training loss", title="Three sites, one model")
+    rates.set(xlabel="seconds", ylabel="learning rate", title="One schedule")
+    rates.legend(loc="upper right")
     plots.save(figure, out, "sites")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parser_for(__doc__).parse_args(argv)
-    steps, events = 400 if flags.quick else 1200, {}
+    run, events = Run(2_400, period=4) if flags.quick else Run(14_400), {}
     with tempfile.TemporaryDirectory() as folder, fleet_in(Path(folder, "logs")) as fleet:
-        job = functools.partial(site, store := f"{folder}/store", steps)
+        scenario = Scenario(fleet, Path(folder, "store"), run)
 
-        def when(name: str, share: float, what: str) -> None:
-            fleet.wait(
-                lambda: any(e["step"] >= share * steps for e in fleet.events("step", name)), 300
-            )
-            print(f"Step {fleet.events('step', name)[-1]['step']}: {what}", flush=True)
-            events[what] = time.monotonic()
+        def announce(event: str) -> None:
+            print(f"At {scenario.progress:.0%} of the data, {event}", flush=True)
+            events[event] = time.monotonic()
 
-        for name in NAMES[:2]:
-            fleet.start(name, job)
-        when(NAMES[0], 0.2, f"{NAMES[2]} joins")
-        fleet.start(NAMES[2], job)
-        when(NAMES[2], 0.6, f"{NAMES[1]} is killed")
-        fleet.kill(NAMES[1])
-        fleet.wait(lambda: len(fleet.events("finished")) == 2, 300)
-        for each in fleet.events("finished"):
-            print(f"{each['site']} ends with a validation loss of {each['loss']:.4f}")
+        for name, site in UNEQUAL.items():
+            milliseconds = 1e3 * site.slowness * run.step_seconds
+            print(f"{name} takes {site.batch_size} samples a step, in {milliseconds:.0f} ms")
+        scenario.disturbed(announce)
+        for end in fleet.events("finished"):
+            print(f"{end['site']} ends at step {end['steps']}, validation loss {end['loss']:.4f}")
+        found = audit(updates := fleet.events("update"), scenario.records, run)
+        print(
+            f"Of {run.samples:,} samples, {found.missing} are missing and {found.repeated} are "
+            f"repeated. {found.redone} were lost with a site, and dealt again."
+        )
         print("\n$ hsgd status STORE")
-        command(["status", store])
-        plot(fleet, events, flags.out)
+        command(["status", str(scenario.store)])
+        plot(updates, events, flags.out)
     print(f"\nWrote {flags.out / 'figures' / 'sites.png'}")
 
 
