@@ -102,16 +102,23 @@ def trained(hours: hsgd.PlannedHours, seed: int, period: int, rounds_an_hour: in
         )
 
     def train(name: str, model: Any, optimizer: hsgd.HSGD) -> None:
-        hsgd.Pauses(optimizer, hours, clock=lambda: clock.at(optimizer.steps))
-        while optimizer.steps < clock.steps:
-            clock.await_returns(optimizer.steps)
-            with drawing:
-                drawn.append(batch := next(work.batches))
-            done = int(clock.progress(optimizer.steps) * 1000)
-            optimizer.param_groups[0]["lr"] = 12e-3 * warm_up_then_cosine(done, 1000)
-            optimizer.zero_grad()
-            model(batch).backward()
-            optimizer.step()
+        exchange = optimizer.run.context.elastic  # type: ignore[attr-defined]
+
+        def first_step() -> int:
+            """A site that is slower takes shorter turns, so the hours must go by rounds."""
+            return period * exchange.position.round
+
+        hsgd.Pauses(optimizer, hours, clock=lambda: clock.at(first_step()))
+        while (first := first_step()) < clock.steps:
+            clock.await_returns(step := first)
+            while first_step() == first:
+                with drawing:
+                    drawn.append(batch := next(work.batches))
+                done, step = int(clock.progress(step) * 1000), step + 1
+                optimizer.param_groups[0]["lr"] = 12e-3 * warm_up_then_cosine(done, 1000)
+                optimizer.zero_grad()
+                model(batch).backward()
+                optimizer.step()
         optimizer.finish()
         optimizer.close()
 

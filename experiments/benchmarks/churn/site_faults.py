@@ -119,9 +119,9 @@ def _site(
         sites=sites,
         timeout=timedelta(seconds=80),
     )
-    log("joined", rounds=optimizer.steps, began=began)
-    torch.manual_seed(zlib.crc32(f"{name}{began}".encode()))
     site = optimizer.run.context.elastic  # type: ignore[attr-defined]
+    log("joined", rounds=site.position.round, began=began)
+    torch.manual_seed(zlib.crc32(f"{name}{began}".encode()))
     while True:
         time.sleep(0.1)
         optimizer.zero_grad()
