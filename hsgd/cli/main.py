@@ -81,8 +81,9 @@ def _train(flags: Namespace) -> bool:
     if flags.resume and flags.out is None:
         raise UsageError("--resume needs the run's folder as --out")
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    flags.resume |= flags.out is not None and restarted
+    flags.resume |= (flags.out is not None and restarted) or settings.is_requeued(flags)
     settings.resolve_task(flags, announce=leader)
     if leader:
         flags.out, _claim = settings.output_folder(flags.out, flags.resume)
+        settings.resolve_run(flags)  # Only one rank describes the data. The workers then read it.
     return ranks.run(train, flags, processes)

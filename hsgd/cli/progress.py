@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -9,8 +10,7 @@ import warnings
 import zlib
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,20 @@ class Progress:
         self._data_state: Any = task.random.bit_generator.state
         self._season_by_dates = True
 
-    def batches(self) -> Iterator[Batch]:
-        """The batches that are left."""
+    def begin(self) -> None:
+        """Take up the checkpoint, if asked to. A job that has none for this step draws anew."""
+        is_exact = self._flags.resume and self._restore()
+        if not is_exact and self._optimizer.steps:
+            # The generators' first draws, or those after the checkpoint, are in the run already.
+            flags, optimizer = self._flags, self._optimizer
+            self._task.random = np.random.default_rng(
+                [flags.seed, optimizer.worker, optimizer.steps, *self._task.site]
+            )
+            torch.manual_seed(int(self._task.random.integers(2**62)))
+            self._data_state = self._task.random.bit_generator.state
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """Batches until the run has taken its steps, to which other sites may add."""
         # They are drawn ahead of the steps, so the generator's state travels along with each.
         states: deque[Any] = deque()
 
@@ -55,23 +67,26 @@ class Progress:
                 states.append(self._task.random.bit_generator.state)
                 yield batch
 
-        left = max(self._flags.steps - self._optimizer.steps, 0)
-        for batch in prefetched(islice(drawn(), left), self._device, self._flags.timeout):
-            self._data_state = states.popleft()
-            yield batch
+        with contextlib.closing(prefetched(drawn(), self._device, self._flags.timeout)) as ready:
+            while self._optimizer.steps < self._flags.steps:
+                batch = next(ready)
+                self._data_state = states.popleft()
+                yield batch
 
-    def save_is_due(self) -> bool:
+    def save_is_due(self, since: int) -> bool:
+        """Whether the count has reached or jumped over a multiple, ``since`` it was this."""
         flags, step = self._flags, self._optimizer.steps
         every = flags.checkpoint_every
         if every is None:
             every = flags.global_period * math.ceil(
                 flags.steps / _SAVES_IN_A_RUN / flags.global_period
             )
-        return every > 0 and step % every == 0 and step < flags.steps
+        return every > 0 and step // every > since // every and step < flags.steps
 
     def save(self) -> hsgd.Saving:
         extra = {
             "place": self._place(),
+            "step": self._optimizer.steps,
             "data": self._data_state,
             "random": torch.get_rng_state(),
             "device_random": self._accelerator and self._accelerator.get_rng_state(),
@@ -93,13 +108,14 @@ class Progress:
             return hsgd.CheckpointError(f"the trained model was not saved: {error}")
         return None
 
-    def restore(self) -> None:
+    def _restore(self) -> bool:
+        """Return whether the draws go on from the checkpoint's."""
         flags, optimizer = self._flags, self._optimizer
         with warnings.catch_warnings(record=True) as changes:
             try:
                 extra = hsgd.load(flags.out / CHECKPOINTS, self._task.model, optimizer)
             except hsgd.NoCheckpoint:
-                return
+                return False
         said = [each.message for each in changes] + [
             f"--{name.replace('_', '-')} was {before}, and is now {getattr(flags, name)}"
             for name, before in extra.get("flags", {}).items()
@@ -119,17 +135,15 @@ class Progress:
             if dist.get_rank() == 0:
                 print(f"The peak learning rate was {before:g}, and is now {flags.lr:g}", flush=True)
         flags.lr = self._scheduler.base_lrs[0]
-        if extra["place"] != self._place():  # the data is dealt anew, and the draws start afresh
-            self._task.random = np.random.default_rng(
-                [flags.seed, optimizer.worker, optimizer.steps, *self._task.site]
-            )
-            torch.manual_seed(int(self._task.random.integers(2**62)))
-            return
+        # With other workers the data is dealt anew. A run across sites may have gone on since.
+        if (extra["place"], extra.get("step", optimizer.steps)) != (self._place(), optimizer.steps):
+            return False
         self._task.random.bit_generator.state = self._data_state = extra["data"]
         torch.set_rng_state(extra["random"])
         if extra["device_random"] is not None and self._accelerator:
             self._accelerator.set_rng_state(extra["device_random"])
         self.losses += [loss.to(self._device) for loss in extra["losses"]]
+        return True
 
     def _scale_rate(self, factor: float) -> None:
         self._scheduler.base_lrs = [self._flags.lr] * len(self._scheduler.base_lrs)
@@ -138,7 +152,7 @@ class Progress:
 
     @functools.cached_property
     def _cube(self) -> dict[str, Any]:
-        cube = self._task.cube
+        cube = self._task.own_cube
         # Means do not show that a grid is turned or shifted.
         places = np.arange(_SAMPLED_VALUES) * (math.sqrt(5) - 1) / 2 % 1 * cube.values.size
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import secrets
 import time
 from argparse import Namespace
@@ -18,9 +19,10 @@ from hsgd.cli.tasks import TASKS
 from hsgd.data import scenes
 from hsgd.power.pauses import site_in
 from hsgd.power.timetable import Timetable
+from hsgd.prediction.model_file import Contents
 from hsgd.rules.storage import Storage
 from hsgd.schedule.hierarchy import Hierarchy
-from hsgd.sites.settings import Sites, require_extra
+from hsgd.sites.settings import Sites, open_store, require_extra
 from hsgd.telemetry.log import log_name
 
 LOG_NAME = log_name(0)
@@ -36,6 +38,31 @@ def resolve_sites(flags: Namespace) -> None:
             require_extra()
     except (ValueError, ImportError) as error:
         raise UsageError(str(error)) from None
+
+
+def resolve_run(flags: Namespace) -> Contents | None:
+    """Across sites, the run's description of the data. A site that does not fit is refused."""
+    if flags.store is None:
+        return None
+    from hsgd.cli.run_data.agreeing import agree_on_data  # It needs the sites extra.
+
+    return agree_on_data(flags, open_cube(flags))
+
+
+def is_requeued(flags: Namespace) -> bool:
+    """Whether ``--out`` holds this very site's log, of a run that the store still has."""
+    if flags.store is None or flags.out is None:
+        return False
+    from hsgd.comm.store.documents import RUN
+
+    try:
+        with (flags.out / LOG_NAME).open("rb") as log:
+            before = json.loads(log.readline())["flags"]
+        if (before["store"], before["site"]) != (flags.store, flags.site):
+            return False
+        return open_store(flags.store, {}, flags.timeout).size(RUN) > 0
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def sites_from(flags: Namespace) -> Sites | None:

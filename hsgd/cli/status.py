@@ -18,6 +18,7 @@ _COLUMNS = (
     "period",
     "steps/s",
     "late, s",
+    "steps",
 )
 
 
@@ -53,7 +54,8 @@ def _status(address: str, watch: float | None) -> str:
             site for site, heartbeat in peers.heartbeats(silent).items() if heartbeat == first[site]
         }
     last = History(store, run).follow(None, False, lambda _: None, lambda _: None)
-    rows = [_COLUMNS]
+    # A record of format 1 has no totals.
+    rows, totals = [_COLUMNS], last.totals if last else None
     for site, heartbeat in sorted(peers.heartbeats(peers.authors).items()):
         late = last.lateness.get(site) if last else None
         contributed = last.round if last and late is not None else heartbeat.contributed
@@ -66,16 +68,19 @@ def _status(address: str, watch: float | None) -> str:
                 *map(str, figures),
                 f"{1 / heartbeat.step_seconds:.3g}" if heartbeat.step_seconds else "-",
                 "-" if late is None else f"{late:.2f}",
+                f"{totals.sites[site].steps:,}" if totals and site in totals.sites else "-",
             )  # type: ignore[arg-type]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     ended = ", and the sites have finished" if last and last.kind == "model" else ""
     done = f"{turns_after(last):,} rounds are done{ended}"
+    samples = f", on {totals.samples:,} samples" if totals and totals.samples else ""
+    taken = f" The run has taken {totals.steps:,} steps{samples}." if totals else ""
     refused = (last.refused if last else {}).items()
     return "\n".join(
         [
-            f"{done}. The next is round {next_round(last)}.\n",
+            f"{done}. The next is round {next_round(last)}.{taken}\n",
             *lines,
             *(f"The last round left out {site!r}: {fault!r}" for site, fault in refused),
         ]

@@ -17,15 +17,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
-from hsgd import HSGD, Monitor, Pauses, StopSignal, TransportOptions, dchag
+from hsgd import HSGD, Monitor, Pauses, RunEnded, StopSignal, TransportOptions, dchag
 from hsgd.cli import devices
 from hsgd.cli.export import export
 from hsgd.cli.inputs import open_cube
 from hsgd.cli.levels import levels_from
 from hsgd.cli.progress import Progress
 from hsgd.cli.ranks import from_all
-from hsgd.cli.settings import LOG_NAME, sites_from
-from hsgd.cli.site_data import require_same_meaning
+from hsgd.cli.settings import LOG_NAME, resolve_run, sites_from
 from hsgd.cli.summary import traffic_by_level, traffic_lines
 from hsgd.cli.tasks import TASKS
 from hsgd.data.feeding import Batch, prefetched
@@ -54,10 +53,9 @@ class Training:
         worker = mesh.get_local_rank("worker")
         channel_mesh = mesh["channel"] if flags.model_parallel > 1 else None
 
+        run = resolve_run(flags)
         torch.manual_seed(flags.seed)
-        self.task = TASKS[flags.task](open_cube(flags), flags, worker, channel_mesh)
-        if flags.store:
-            require_same_meaning(flags, self.task.cube)
+        self.task = TASKS[flags.task](open_cube(flags), flags, worker, channel_mesh, run)
         self.model = self.task.model.to(self.device)
         if channel_mesh is not None:
             dchag.tensor_parallel(self.model, channel_mesh)
@@ -83,9 +81,9 @@ class Training:
         )
         flags.out = from_all(flags.out)[0]
         self.progress = Progress(flags, self.task, self.optimizer, self.scheduler, self.device)
-        if flags.resume:
-            self.progress.restore()
-        self._first_step = self.optimizer.steps
+        self.progress.begin()
+        self._first_step, self._steps_taken = self.optimizer.steps, 0
+        self._reported_at = self._first_step - len(self.progress.losses)
         self._leads = dist.get_rank() == 0
         self.monitor = self._attach_monitor()
 
@@ -97,24 +95,24 @@ class Training:
         place = {"initial": optimizer.steps, "total": flags.steps, "disable": quiet}
         with (
             StopSignal(optimizer) as stop,
-            tqdm(
-                self.monitor.batches(progress.batches()), unit="step", mininterval=0.5, **place
-            ) as bar,
+            tqdm(unit="step", mininterval=0.5, **place) as bar,
+            contextlib.closing(progress.batches()) as batches,
+            contextlib.suppress(RunEnded),  # The model is then the run's final one.
         ):
             if flags.hours or flags.pause_file:
                 Pauses(optimizer, flags.hours, signal=flags.pause_file)
-            for batch in bar:
+            for batch in self.monitor.batches(batches):
+                before = optimizer.steps
                 self._step(batch, bar)
+                bar.update(min(optimizer.steps, flags.steps) - bar.n)
                 if stop.agreed():
                     self.monitor.flush()
                     progress.save().wait()
                     optimizer.close()
                     return False
-                if progress.save_is_due():
+                if progress.save_is_due(since=before):
                     self.monitor.flush()
                     progress.save()
-                if optimizer.steps >= flags.steps:
-                    break
         if flags.store or not optimizer.run.at_common_point:
             optimizer.finish()
         unsaved = progress.save_result()
@@ -134,27 +132,28 @@ class Training:
         with self._precision():
             loss = self.task.loss(batch)
         loss.backward()
+        rounds = self._rounds_landed()
         optimizer.step()
         self.scheduler.step()
+        self._steps_taken += 1
         losses.append(loss.detach())
         # Reporting communicates too, so it waits for the steps at which workers meet anyway.
-        period, step = flags.global_period, optimizer.steps
-        before, since_landing = step - len(losses), step - (flags.overlap_steps or 0)
-        landed = since_landing > 0 and since_landing % period == 0
-        if flags.auto:
-            phase = (
-                step
-                - (optimizer.run.changed_at or 0)
-                - optimizer.hierarchy.levels[-1].overlap_steps
-            )
-            landed = phase % optimizer.hierarchy.everyone.interval == 0 and len(losses) >= period
-        if landed or optimizer.steps >= flags.steps:
+        period, step, before = flags.global_period, optimizer.steps, self._reported_at
+        landed = self._rounds_landed() != rounds and (not flags.auto or step - before >= period)
+        if landed or step >= flags.steps:
             bar.set_postfix(loss=self._report_training(losses), refresh=False)
             losses.clear()
+            self._reported_at = step
         gap = period * math.ceil(flags.steps / _EVALUATIONS / period)
         if landed and step // gap > before // gap and step < flags.steps:
             with holding_the_mean(optimizer):
                 self._evaluate()
+
+    def _rounds_landed(self) -> tuple[object, int]:
+        """Changes as a global round lands. A slow site's clock skips, and may miss any multiple."""
+        hierarchy, phase = self.optimizer.hierarchy, self.optimizer.run.phase
+        period = hierarchy.everyone.interval if self.flags.auto else self.flags.global_period
+        return hierarchy.levels, max(phase - hierarchy.levels[-1].overlap_steps, 0) // period
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.flags.bf16)
@@ -199,7 +198,7 @@ class Training:
             return
         from hsgd.telemetry.plot import plot_run  # matplotlib is slow to load, and only we need it
 
-        steps = self.optimizer.steps - self._first_step
+        steps = self._steps_taken
         is_site = self.optimizer.run.site_name is not None
         levels = traffic_by_level(self.optimizer.hierarchy, steps, gradient, sent, store=is_site)
         value = scores["model"]

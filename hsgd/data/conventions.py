@@ -79,6 +79,16 @@ class Conventions:
             found["t"] = times.in_seconds(found["t"])
         return {key: each for key, each in found.items() if not np.isnan(each.values).all()}
 
+    def single_level(self, name: str, stored_axes: Sequence[str]) -> str | None:
+        """The level of a variable that has no axis of levels, or has lost it to a selection."""
+        named = str(self._variables[name].attrs.get("coordinates", "")).split()
+        for each in (*stored_axes, *named):
+            array = self._variables.get(each)
+            is_number = array is not None and array.size == 1 and array.dtype.kind in "iuf"
+            if is_number and self._role(each) == "c":
+                return f"{self._coordinate(each).values[0]:g}"
+        return None
+
     def _coordinate(self, name: str, order: Sequence[str] = ()) -> Coordinate:
         array = self._variables[name]
         array = array.transpose(*(axis for axis in order if axis in array.dims), ...)

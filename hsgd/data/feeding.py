@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -68,7 +68,7 @@ def _spans(start: int, length: int, limit: int) -> Iterator[tuple[int, slice, sl
 
 def prefetched(
     batches: Iterable[Batch], device: torch.device, timeout: float = 600
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """The same batches on ``device``, prepared ahead by a thread that ends with the iterator."""
     ready: queue.Queue[Batch | BaseException | None] = queue.Queue(_BATCHES_AHEAD)
     stopped = threading.Event()

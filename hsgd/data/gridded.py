@@ -79,7 +79,10 @@ def _variables(path: Path, opening: Opening, **options: Any) -> list[Variable]:
             netcdf, names = options["engine"] != "zarr", list(groups[where].variables)
             # Zarr lists its arrays in an order that changes from one reading to the next.
             for name in conventions.images(names if netcdf else sorted(names)):
-                found.append(_variable(prefix, name, conventions, netcdf))
+                found.append(variable := _variable(prefix, name, conventions, netcdf))
+                level = conventions.single_level(name, groups[where].variables[name].dims)
+                if level is not None and "c" not in variable.coordinates:
+                    variable.attributes["level"] = level
         return found
 
 

@@ -15,6 +15,9 @@ from hsgd.data.variable import Coordinate
 from hsgd.prediction.model_file import Contents, Forecasts
 from hsgd.prediction.view import View
 
+#: Months differ in length by this much.
+STEP_TOLERANCE = 0.12
+
 
 def moments(
     model: Contents, forecasts: Forecasts, view: View, frame: int, date: str | None
@@ -26,13 +29,13 @@ def moments(
     same_scale = trained.coordinate is not None and times.scale_of(time) == trained.scale
     if time is not None and same_scale:
         comparable = own.scale == trained.scale and len(own.times) > 1
-        if comparable and not math.isclose(own.step, trained.step, rel_tol=0.12):
+        if comparable and not math.isclose(own.step, trained.step, rel_tol=STEP_TOLERANCE):
             raise DataError(
                 f"the data's frames are {own.step / trained.step:.3g} times as far apart as those "
                 f"that the model learnt from: {ESCAPE}"
             )
         start = float(time.values[frame if date is None else 0])
-        _require_in_step(trained, forecasts, start)
+        require_in_step(trained, forecasts, start)
         later = trained.after(start, forecasts.lead)
         return replace(time, values=later), season.phase(np.array([start, *later]))
     if season.cycles and trained.year is not None:
@@ -61,7 +64,7 @@ def _dated(date: str, trained: Timeline) -> Coordinate:
     return time
 
 
-def _require_in_step(trained: Timeline, forecasts: Forecasts, start: float) -> None:
+def require_in_step(trained: Timeline, forecasts: Forecasts, start: float) -> None:
     """A month stamped in its middle lies between two that are stamped on their first days."""
     for cycle in forecasts.season.cycles:
         places = cycle.place(np.append(trained.times, start))

@@ -37,12 +37,14 @@ class View:
         )
         return list(itertools.product(*starts))  # type: ignore[arg-type]
 
-    def read(self, frame: int, top: int, left: int, height: int, width: int) -> NDArray[np.float32]:
-        """(channels, height, width), with NaN beyond the data."""
+    def read(
+        self, frame: int, top: int, left: int, height: int, width: int, *, part: slice = slice(None)
+    ) -> NDArray[np.float32]:
+        """(channels, height, width), of this ``part`` of the channels, with NaN beyond the data."""
         (y, rows), (x, columns) = _span(self.rows, top, height), _span(self.columns, left, width)
-        window = np.full((len(self._channels), height, width), np.nan, np.float32)
-        stored = self.cube.values[:, frame][np.ix_(self._channels, rows, columns)]
-        window[:, y[:, None], x] = stored * self._scale + self._shift
+        window = np.full((len(channels := self._channels[part]), height, width), np.nan, np.float32)
+        stored = self.cube.values[:, frame][np.ix_(channels, rows, columns)]
+        window[:, y[:, None], x] = stored * self._scale[part] + self._shift[part]
         return window
 
     def write(self, target: NDArray[Any], top: int, left: int, tile: NDArray[Any]) -> None:

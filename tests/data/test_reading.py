@@ -3,7 +3,6 @@
 import gzip
 import itertools
 import json
-from argparse import Namespace
 from pathlib import Path
 
 import h5py
@@ -16,8 +15,6 @@ import xarray as xr
 import zarr
 from spectral.io import envi
 
-from hsgd import MismatchError
-from hsgd.cli.site_data import require_same_meaning
 from hsgd.data import cache
 from hsgd.data.errors import DataError
 from hsgd.data.request import Request
@@ -85,14 +82,6 @@ def test_complex_numbers_are_named(load, tmp_path):
     scipy.io.savemat(path := tmp_path / "a.mat", {"cube": 1j * HWC})
     with pytest.raises(DataError, match="complex numbers"):
         load(path)
-
-
-def test_sites_must_mean_the_same_by_their_channels(load, tmp_path):
-    flags, both = Namespace(store=str(tmp_path / "store"), timeout=5), xr.Dataset({"t": T, "u": T})
-    require_same_meaning(flags, load(both))
-    require_same_meaning(flags, load(both.isel(lat=slice(3))))
-    with pytest.raises(MismatchError, match=r"variables \['t', 'u'\].*\['u', 't'\]"):
-        require_same_meaning(flags, load(both[["u", "t"]]))
 
 
 def test_levels_are_matched_by_value(load):

@@ -6,7 +6,7 @@ import abc
 import math
 import zlib
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
@@ -18,7 +18,9 @@ from torch import Tensor
 from hsgd.data.cube import Cube
 from hsgd.data.feeding import Batch, Pixels, WindowReader
 from hsgd.prediction.architecture import Architecture
-from hsgd.prediction.model_file import Forecasts
+from hsgd.prediction.model_file import Contents
+from hsgd.prediction.view import View
+from hsgd.prediction.viewed_cube import viewed_cube
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -28,30 +30,39 @@ Scores = dict[str, tuple[float, float]]
 
 
 class Task(abc.ABC):
-    """One rank's model and data. ``mesh`` holds the ranks that share its worker's channels."""
+    """One rank's model and data.
+
+    Args:
+        cube: this job's own data.
+        mesh: the ranks that share this worker's channels.
+        run: across sites, the run's description of the data, by which ``cube`` is then read.
+    """
 
     metric: str
     defaults: ClassVar[dict[str, int]]
     #: This worker's weight.
     samples: int
 
-    def __init__(self, cube: Cube, flags: Namespace, worker: int, mesh: DeviceMesh | None) -> None:
-        self.cube, self.flags, self.worker, self.mesh = cube, flags, worker, mesh
-        self.height, self.width = (self.window_size(extent) for extent in cube.values.shape[2:])
+    def __init__(
+        self,
+        cube: Cube,
+        flags: Namespace,
+        worker: int,
+        mesh: DeviceMesh | None,
+        run: Contents | None = None,
+    ) -> None:
+        self.own_cube, self.flags, self.worker, self.mesh, self.run = cube, flags, worker, mesh, run
+        self.view, self.cube = None, cube
+        self.architecture = self.architecture_for(cube.values.shape, len(cube.classes), flags)
+        if run is not None:
+            self.view = View(run, cube, flags.ignore_coordinates)
+            self.cube, self.architecture = viewed_cube(run, self.view), run.architecture
+        self.height, self.width = self.architecture.height, self.architecture.width
         self.grid = self.height // flags.patch, self.width // flags.patch
-        sizes = flags.patch, flags.dim, flags.heads, flags.depth, flags.partitions
-        self.architecture = Architecture(
-            flags.task,
-            len(cube.values),
-            self.height,
-            self.width,
-            *sizes,
-            flags.aggregation,
-            len(cube.classes),
-        )
         self.model = self.architecture.build(mesh, flags.recompute)
         self.aggregator = self.model.aggregator
-        self.reader = WindowReader(cube.values, self.aggregator.local_channels, flags.ram * 2**20)
+        channels = self.aggregator.local_channels
+        self.reader = WindowReader(self.cube.values, channels, flags.ram * 2**20)
         #: Part of each seed, so that sites with the same data draw other batches.
         self.site = [zlib.crc32(flags.site.encode())] if flags.site else []
         self.random = np.random.default_rng([flags.seed, worker, *self.site])
@@ -88,13 +99,27 @@ class Task(abc.ABC):
         """A picture of the results on a test batch. For all ranks of a worker; one has a folder."""
         return None
 
-    def window_size(self, extent: int) -> int:
+    @staticmethod
+    def window_size(extent: int, flags: Namespace) -> int:
         """Whole patches. What then lies beyond the data counts as missing."""
-        return self.flags.patch * math.ceil(min(self.flags.window, extent) / self.flags.patch)
+        return flags.patch * math.ceil(min(flags.window, extent) / flags.patch)
 
-    def forecasts(self, scratch: IO[bytes]) -> Forecasts | None:
+    @classmethod
+    def architecture_for(cls, shape: Sequence[int], classes: int, flags: Namespace) -> Architecture:
+        """For a cube of this shape."""
+        height, width = (cls.window_size(extent, flags) for extent in shape[2:])
+        sizes = flags.patch, flags.dim, flags.heads, flags.depth, flags.partitions
+        return Architecture(flags.task, shape[0], height, width, *sizes, flags.aggregation, classes)
+
+    @classmethod
+    def described(cls, cube: Cube, flags: Namespace, scratch: IO[bytes]) -> Contents:
+        """What a model file holds about this data. Large arrays are kept in ``scratch``."""
+        architecture = cls.architecture_for(cube.values.shape, len(cube.classes), flags)
+        return Contents(architecture, {}, cube, cube.values.shape, {})
+
+    def contents(self, scratch: IO[bytes]) -> Contents:
         """What the model file needs beside the weights."""
-        return None
+        return self.run or self.described(self.cube, self.flags, scratch)
 
     def window(self, frame: int, top: int, left: int, *, test: bool) -> Pixels:
         """Only pixels of the training part, or of the test part, so that the two share none."""

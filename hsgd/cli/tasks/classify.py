@@ -25,7 +25,7 @@ class Classification(Task):
 
     def __init__(self, cube: Cube, flags: Namespace, *place: Any) -> None:
         super().__init__(cube, flags, *place)
-        training, self._test = _labelled_pixels(cube)
+        training, self._test = _labelled_pixels(self.cube)
         shares = dirichlet(training[:, 2], flags.workers, flags.skew, seed=flags.seed)
         self._own = training[shares[self.worker]]
         self.samples = len(self._own)
@@ -41,8 +41,9 @@ class Classification(Task):
                 f"{flags.workers} workers (0 means unlabelled)"
             )
 
-    def window_size(self, extent: int) -> int:
-        return self.flags.patch * math.ceil(self.flags.window / self.flags.patch)
+    @staticmethod
+    def window_size(extent: int, flags: Namespace) -> int:
+        return flags.patch * math.ceil(flags.window / flags.patch)
 
     def training_batches(self) -> Iterator[Batch]:
         while True:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
@@ -14,13 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hsgd.cli.tasks.base import Scores, Task, stacked
-from hsgd.data.cache import on_disk
+from hsgd.data.climatology import climatology, frames_at, mean_of
 from hsgd.data.cube import Cube
 from hsgd.data.errors import DataError
 from hsgd.data.feeding import Batch, Pixels
+from hsgd.data.times import Timeline
 from hsgd.dchag import latitude_weights
 from hsgd.dchag.head import squared_error
-from hsgd.prediction.model_file import Forecasts
+from hsgd.prediction.model_file import Contents, Forecasts
 
 #: The frame to start from, how many frames ahead, and the window's top and left.
 Case = tuple[int, int, int, int]
@@ -31,11 +33,13 @@ class Forecasting(Task):
 
     def __init__(self, cube: Cube, flags: Namespace, *place: Any) -> None:
         super().__init__(cube, flags, *place)
-        holdout, self._timeline, latitudes = cube.holdout, cube.timeline, cube.latitudes
+        holdout, latitudes = self.cube.holdout, self.cube.latitudes
         self._starts = np.array_split(_starts(cube, flags.lead), flags.workers)[self.worker]
         self.samples = len(self._starts)
         tops, lefts = range(0, holdout.height, self.height), range(0, holdout.width, self.width)
         self._corners = list(itertools.product(tops, lefts))
+        if self.view is not None:  # This site may have only a part of the run's grid.
+            self._corners = self.view.corners(self.height, self.width)
         self.metric = "latitude-weighted " * (latitudes is not None) + "mean squared error"
         degrees = np.zeros((holdout.height + self.height, holdout.width + self.width))
         if latitudes is not None:
@@ -44,9 +48,17 @@ class Forecasting(Task):
         self.use_season(flags.season)
 
     def use_season(self, frames: int | None) -> None:
-        """By default, that of the time axis."""
-        self.season = self._timeline.season(self.cube.holdout.first_test_frame, frames)
-        self._phases = self.season.phase(self._timeline.times)
+        """By default, that of the time axis. Across sites it is always the run's."""
+        timeline = self.cube.timeline
+        times, self._season_frames = timeline.times, frames
+        if self.run is None or self.run.forecasts is None:
+            self.season = timeline.season(self.cube.holdout.first_test_frame, frames)
+        else:
+            self.season = self.run.forecasts.season
+            theirs = Timeline(self.run.data.coordinates.get("t"), self.run.shape[1])
+            if theirs.scale != timeline.scale:  # The frames count from the run's first.
+                times = theirs.times[0] + theirs.step * np.arange(len(times))
+        self._phases = self.season.phase(times)
 
     @staticmethod
     def check(cube: Cube, flags: Namespace) -> None:
@@ -142,34 +154,32 @@ class Forecasting(Task):
     def _climate(self, phase: int, top: int, left: int) -> Pixels:
         """The mean of the training frames at this point of the season."""
 
-        def mean() -> Pixels:
+        def own_mean() -> Pixels:
+            frames = frames_at(phase, self._phases[: self.cube.holdout.first_test_frame])
             place = top, left, self.height, self.width
-            return np.nan_to_num(_mean(self.reader.read(at, *place) for at in self._alike(phase)))
+            return mean_of(self.reader.read(at, *place) for at in frames)
+
+        def mean() -> Pixels:
+            if self.run is None or self.run.forecasts is None:
+                return np.nan_to_num(own_mean())
+            whole = self.run.forecasts.climatology[phase, self.aggregator.local_channels].numpy()
+            part = whole[:, top : top + self.height, left : left + self.width]
+            beyond = (0, 0), (0, self.height - part.shape[1]), (0, self.width - part.shape[2])
+            return np.nan_to_num(np.pad(part, beyond))
 
         return self.reader.remembered(("climate", phase, top, left), mean)
 
-    def _alike(self, phase: int) -> list[int]:
-        """All training frames, for a phase that gaps have left without any."""
-        phases = self._phases[: self.cube.holdout.first_test_frame]
-        return np.flatnonzero(phases == phase).tolist() or list(range(len(phases)))
+    @classmethod
+    def described(cls, cube: Cube, flags: Namespace, scratch: IO[bytes]) -> Contents:
+        season = cube.timeline.season(cube.holdout.first_test_frame, flags.season)
+        means = torch.from_numpy(climatology(cube, season, scratch))
+        forecasts = Forecasts(flags.lead, season, means)
+        return replace(super().described(cube, flags, scratch), forecasts=forecasts)
 
-    def forecasts(self, scratch: IO[bytes]) -> Forecasts:
-        channels, _, *image = self.cube.values.shape
-        climatology = on_disk(scratch, (self.season.count, channels, *image), np.float32)
-        for phase, means in enumerate(climatology):
-            frames = self._alike(phase)
-            for mean, values in zip(means, self.cube.values, strict=True):
-                mean[:] = _mean(values[at] for at in frames)
-        return Forecasts(self.flags.lead, self.season, torch.from_numpy(climatology))
-
-
-def _mean(frames: Iterable[Pixels]) -> Pixels:
-    """NaN where none has a value."""
-    total: Any = 0
-    count: Any = 0
-    for pixels in frames:
-        total, count = total + np.nan_to_num(pixels), count + np.isfinite(pixels)
-    return np.where(count, total / np.maximum(count, 1), np.nan).astype(np.float32)
+    def contents(self, scratch: IO[bytes]) -> Contents:
+        # A checkpoint may have brought another season than the flags'.
+        flags = Namespace(**vars(self.flags) | {"season": self._season_frames})
+        return self.run or self.described(self.cube, flags, scratch)
 
 
 def _starts(cube: Cube, lead: int) -> NDArray[np.intp]:

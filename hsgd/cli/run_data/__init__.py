@@ -1,0 +1,1 @@
+"""The one normalisation and climatology of a run of `hsgd train` across sites."""
