@@ -50,7 +50,7 @@ class DivergenceSampler(Observer):
         self._since: int | None = None
         self._sketches: list[list[Shard]] = []
         self._first = self._next = 0
-        self.on_jump()
+        self._start_over()
 
     @property
     def wants_gradients(self) -> bool:
@@ -72,6 +72,11 @@ class DivergenceSampler(Observer):
             self._since = steps
 
     def on_jump(self) -> None:
+        # A site with short turns jumps ahead in every round, and would never end a measurement.
+        if self._run.site_name is None or self._run.steps <= (self._since or self._first):
+            self._start_over()
+
+    def _start_over(self) -> None:
         self._first = self._next = self._run.steps
         self._since = self._first if self._run.at_common_point else None
         self._sketches = []
