@@ -84,7 +84,8 @@ class Pauses(Observer):
         """Polled throughout a pause, so that no connection waits long, and a death is noticed."""
         outside = self._is_outside_its_hours()
         own = 2 if self._signal is not None and self._signal() else int(outside)
-        table = self._run.poll(Operation.PAUSING, [own, not finished, self._run.interrupted])
+        has_steps_left = not (finished or self._run.has_ended)
+        table = self._run.poll(Operation.PAUSING, [own, has_steps_left, self._run.interrupted])
         reason, training, interrupted = map(max, zip(*table, strict=True))
         return _REASONS[int(reason)] if training and not interrupted else None
 

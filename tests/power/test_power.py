@@ -10,6 +10,7 @@ import pytest
 import hsgd
 from hsgd.cli.main import main
 from hsgd.power import forecasts, titles
+from tests.sites.site_jobs import Job
 
 HOUR = timedelta(hours=1)
 #: Across the night on which Berlin's clocks went back.
@@ -221,3 +222,13 @@ def test_hours_are_half_open_and_end_with_the_timetable():
 
     hours = hsgd.Timetable({"a": [(at(1), at(3))], "b": [(at(4), at(6))]})
     assert [t for t in range(8) if hours.allows("a", t)] == [1, 2, 6, 7]
+
+
+def test_a_job_on_a_finished_run_does_not_wait_for_its_hours(tmp_path):
+    first = Job(tmp_path, "a", [hsgd.Level(2)], quorum=1)
+    final = first.finish(4)
+    first.optimizer.close()
+    requeued, answers = Job(tmp_path, "a", [hsgd.Level(2)], quorum=1), [False, True, True]
+    hsgd.Pauses(requeued.optimizer, signal=answers.pop)
+    assert answers == [False, True] and requeued.finish().equal(final)
+    requeued.optimizer.close()
