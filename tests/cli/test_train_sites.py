@@ -90,10 +90,19 @@ def test_the_very_same_command_can_be_requeued(trained):
     assert main(command(trained, "b", "--steps=100", out="a")) == 2
 
 
+def test_a_job_that_resumes_after_the_end_takes_the_final_model_over_its_checkpoint(finished):
+    model, checkpoints = finished / "a" / "model.safetensors", finished / "a" / "checkpoints"
+    final, history = model.read_bytes(), history_in(finished / "store")
+    shutil.rmtree(max(each for each in checkpoints.iterdir() if each.is_dir()))
+    older, weights = hsgd.load_mean(checkpoints), hsgd.load_model(model).network.state_dict()
+    assert not all(older[name].equal(weights[name]) for name in weights)
+    assert main(command(finished, "a", "--steps=100", "--resume")) == 0
+    assert model.read_bytes() == final and history_in(finished / "store") == history
+
+
 def test_a_late_site_takes_the_steps_that_are_left_and_status_counts_them(finished, capsys):
     hsgd.Run(finished / "store").reopen()
-    more = "--steps=112", "--checkpoint-every=5", "--keep=9"
-    assert main(command(finished, "b", *more, data="b")) == 0
+    assert main(command(finished, "b", "--steps=112", data="b")) == 0
     assert [each["step"] for each in events(finished / "b", "step")] == list(range(101, 113))
     assert [each["step"] for each in events(finished / "b", "training")] == [104, 108, 112]
     capsys.readouterr()

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import torch
 
 from hsgd.cli.tasks import TASKS
 from hsgd.data.cube import Cube
@@ -62,7 +63,8 @@ def require_released_fit(run: dict[str, Any], cube: Cube) -> None:
 
 def require_size(run_values: int, own: Contents) -> None:
     """Likewise, for a run of which only the number of values in its parameters is known."""
-    values = sum(each.numel() for each in own.architecture.build().parameters())
+    with torch.device("meta"):
+        values = sum(each.numel() for each in own.architecture.build().parameters())
     if values != run_values:
         raise _refusal(_difference("a model of size", run_values, values))
 
