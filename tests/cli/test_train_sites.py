@@ -15,7 +15,7 @@ from hsgd.cli.progress import Progress
 from hsgd.telemetry.log import read_log
 from tests.commands import HSGD, output_of, started
 
-FLAGS = "--workers=1 --dim=16 --heads=2 --depth=1 --window=1 --patch=1 -I2 -G4 --lr=0.02"
+FLAGS = "--workers=1 --dim=16 --heads=2 --depth=1 --window=1 --patch=1 -I2 -G4 --lr=0.02 --keep=20"
 
 
 def scene(path, shares, seed):
@@ -93,7 +93,8 @@ def test_the_very_same_command_can_be_requeued(trained):
 def test_a_job_that_resumes_after_the_end_takes_the_final_model_over_its_checkpoint(finished):
     model, checkpoints = finished / "a" / "model.safetensors", finished / "a" / "checkpoints"
     final, history = model.read_bytes(), history_in(finished / "store")
-    shutil.rmtree(max(each for each in checkpoints.iterdir() if each.is_dir()))
+    for later in sorted(each for each in checkpoints.iterdir() if each.is_dir())[1:]:
+        shutil.rmtree(later)
     older, weights = hsgd.load_mean(checkpoints), hsgd.load_model(model).network.state_dict()
     assert not all(older[name].equal(weights[name]) for name in weights)
     assert main(command(finished, "a", "--steps=100", "--resume")) == 0
