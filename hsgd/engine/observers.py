@@ -118,6 +118,10 @@ class ObservedRun(Protocol):
         """The run's count of steps."""
 
     @property
+    def has_ended(self) -> bool:
+        """Whether other sites have finished the run, so that this job may take no step."""
+
+    @property
     def phase(self) -> int:
         """The clock since the levels were last changed, in which all periods begin at 0."""
 

@@ -8,6 +8,7 @@ import statistics
 import warnings
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,9 @@ from hsgd.replica.several import members_of
 #: These compute the rate from their count alone, and so can be set to any step at once.
 _CLOSED_FORMS = (lr_scheduler.LambdaLR, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
+#: Gives a scheduler's right count, from how often it is stepped for each update, once that is known.
+Position = Callable[[int | None], int]
+
 
 class _Followed:
     """One scheduler, and how often the script steps it.
@@ -30,11 +34,13 @@ class _Followed:
         seen: its count at the last update, plus what hsgd has added since.
         guessed: the steps that it was moved by before any of its ``calls`` was known.
         saved: its state when it was found, from which it can be replayed to an earlier step.
+        position: if it is pinned, what says where it must stand.
     """
 
     def __init__(self, scheduler: LRScheduler) -> None:
         self.scheduler, self.calls = weakref.ref(scheduler), deque[int](maxlen=5)
         self.seen: int | None = None
+        self.position: Position | None = None
         self.guessed, self.saved = 0, copy.deepcopy(_counts(scheduler))
 
     @property
@@ -57,9 +63,16 @@ class Schedulers(Observer):
         self._loaded_steps = self._vain_searches = 0
         self._is_fresh = False
 
+    def pin(self, scheduler: LRScheduler, position: Position) -> None:
+        """Put a scheduler to ``position`` before each update, for a trainer that knows better."""
+        self._followed = [each for each, found in self._live() if found is not scheduler]
+        self._followed.append(pinned := _Followed(scheduler))
+        pinned.position = position
+        self._remember()
+
     def on_load(self, steps: int) -> None:
         self._steps, self._loaded_steps = None, steps
-        self._followed, self._vain_searches = [], 0
+        self._followed, self._vain_searches = [each for each in self._followed if each.position], 0
 
     def on_zero_grad(self) -> None:
         if self._steps is None and self._has_a_stranger():
@@ -73,6 +86,10 @@ class Schedulers(Observer):
             if self._is_fresh and each.seen is not None:
                 each.calls.append(max(_count(scheduler) - each.seen, 0))
                 moves[each], each.guessed = (each.cadence - 1) * each.guessed, 0
+            if each.position is not None:
+                moves[each] = each.position(each.cadence if each.calls else None) - _count(
+                    scheduler
+                )
         self._move(moves)
         for each, scheduler in self._live():
             each.seen = _count(scheduler)
@@ -90,7 +107,7 @@ class Schedulers(Observer):
                 self._search()
             for each, _ in self._live():
                 each.guessed += 0 if each.calls else jump
-            self._move({each: each.cadence * jump for each, _ in self._live()})
+            self._move({each: each.cadence * jump for each, _ in self._live() if not each.position})
 
     def _put_to_run(self) -> None:
         """A scheduler may be new, or loaded with the optimizer, or moved on by the script."""
@@ -102,7 +119,7 @@ class Schedulers(Observer):
             each.guessed = (
                 steps - self._loaded_steps if was_loaded else max(steps - _count(scheduler), 0)
             )
-        self._move({each: each.guessed for each, _ in self._live()})
+        self._move({each: each.guessed for each, _ in self._live() if not each.position})
 
     def _live(self) -> list[tuple[_Followed, Any]]:
         return [(each, found) for each in self._followed if (found := each.scheduler()) is not None]
@@ -132,10 +149,13 @@ class Schedulers(Observer):
         }
         if new := [each for each in found if id(each) not in taken]:
             self._followed += map(_Followed, new)
-            for each, scheduler in self._live():
-                each.saved = copy.deepcopy(_counts(scheduler))
-            self._rates = [float(group["lr"]) for group in self._run.inner.param_groups]
+            self._remember()
             self._vain_searches = 0
+
+    def _remember(self) -> None:
+        for each, scheduler in self._live():
+            each.saved = copy.deepcopy(_counts(scheduler))
+        self._rates = [float(group["lr"]) for group in self._run.inner.param_groups]
 
     def _move(self, moves: dict[_Followed, int]) -> None:
         targets = {each: max(_count(e) + moves.get(each, 0), 0) for each, e in self._live()}

@@ -114,6 +114,16 @@ class SharedBatches(Sampler[list[int]]):
             self._progress = share = max(share, self._progress)
         return share
 
+    @property
+    def is_sole(self) -> bool:
+        """Whether no site is known to have trained on another data set's ``SharedBatches``."""
+        return self._dealer.supply.is_sole
+
+    def close(self) -> None:
+        """Stop counting steps as training on this data, before another takes its place. Local."""
+        if self._dealer in (observers := self._optimizer.run.observers):
+            observers.remove(self._dealer)
+
     def __len__(self) -> int:
         """Count the batches that this worker has yet to train on."""
         if self._optimizer.run.site_name is not None:

@@ -78,6 +78,10 @@ class SiteSupply:
             others = min(unheard / own, 2) * sum(counts.values())
         return ranges.size(self._committed) + unheard + others
 
+    @property
+    def is_sole(self) -> bool:
+        return self._standing.totals.trained.keys() <= {self._key}
+
     def available(self, dealt: Ranges) -> Ranges:
         engine = self._engine
         engine.replace_outdated()

@@ -15,6 +15,10 @@ class Supply(Protocol):
     def trained(self) -> float:
         """How many the run has trained on, as far as this job can tell."""
 
+    @property
+    def is_sole(self) -> bool:
+        """Whether the run is known to have trained on no other data."""
+
     def available(self, dealt: Ranges) -> Ranges:
         """Give places for two more steps, or what is left, beside those ``dealt``. Collective."""
 
@@ -44,6 +48,10 @@ class JobSupply:
     @property
     def trained(self) -> float:
         return ranges.size(self._done)
+
+    @property
+    def is_sole(self) -> bool:
+        return True
 
     def available(self, dealt: Ranges) -> Ranges:
         return ranges.without([(0, self._total)], self._done, dealt)
