@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
+from accelerate.data_loader import prepare_data_loader
 from torch import nn
 from torch.optim import Optimizer
 
-from hsgd import HSGD, load, save
+from hsgd import HSGD, SharedBatches, load, save
+from hsgd.errors import require_int
 from hsgd.integrations import common, sharding
+from hsgd.integrations.accelerate_sites import FollowingTheRun, SiteLoader
 from hsgd.replica.several import as_one, members_of
 
 
@@ -23,11 +26,16 @@ class HSGDAccelerator(Accelerator):
 
     ``save_model`` writes the mean of the workers. ``save_state`` keeps each worker's own state too.
 
+    Across sites, the training loader and the schedulers follow the run, and sites with the same
+    data share it.
+
     Args:
         levels: as for ``HSGD``.
         options: other keyword arguments of ``HSGD``.
         attach: called with the ``HSGD`` once that exists, as to give it a ``Monitor``.
         shards: make each run of so many ranks one worker, which shards the model with FSDP2.
+        max_steps: across sites, the run's count at which the training loader ends.
+        epochs: or how often the run goes through the data. A scheduler needs one of the two.
         arguments: those of ``Accelerator``.
     """
 
@@ -41,6 +49,8 @@ class HSGDAccelerator(Accelerator):
         *,
         attach: common.Attach | None = None,
         shards: int = 1,
+        max_steps: int | None = None,
+        epochs: int | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
@@ -49,6 +59,11 @@ class HSGDAccelerator(Accelerator):
         self._model: nn.Module | None = None
         self._attach, self._shards = attach, shards
         self._wrapper: HSGD | None = None
+        self._following = FollowingTheRun(
+            self,
+            max_steps=None if max_steps is None else require_int("max_steps", max_steps, 1),
+            epochs=None if epochs is None else require_int("epochs", epochs, 1),
+        )
 
     @property
     def optimizer(self) -> HSGD:
@@ -95,7 +110,34 @@ class HSGDAccelerator(Accelerator):
         self._wrapper = common.inner_hsgd(optimizer)
         return super().prepare_optimizer(optimizer, device_placement)
 
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return super().prepare_data_loader(data_loader)
+        if isinstance(data_loader.batch_sampler, SharedBatches):  # Each rank has its own already.
+            places = self.device_placement if device_placement is None else device_placement
+            prepared = prepare_data_loader(
+                data_loader, self.device, num_processes=1, process_index=0, put_on_device=places
+            )
+        else:
+            prepared = super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
+        if not common.spans_sites(self._options):
+            return prepared
+        return self._following.wrap(data_loader, prepared)
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        """A loader that the sites share stands where the run does, and so skips nothing."""
+        if self._following.is_shared(dataloader):
+            return dataloader
+        if isinstance(dataloader, SiteLoader):
+            return dataloader.in_place_of(
+                super().skip_first_batches(dataloader.prepared, num_batches)
+            )
+        return super().skip_first_batches(dataloader, num_batches)
+
     def free_memory(self, *objects: Any) -> Any:
+        self._following.forget()
         self._wrapper = self._model = None
         return super().free_memory(*objects)
 
@@ -109,7 +151,8 @@ class HSGDAccelerator(Accelerator):
             return super().save_model(*args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer, extra = self.optimizer, {"scaler": common.scaler_state(self.scaler)}
+        optimizer, scaler = self.optimizer, common.scaler_state(self.scaler)
+        extra = {"scaler": scaler, "passes": self._following.passes}
         with self.averaged(), self._without_optimizers():
             location = super().save_state(*args, **kwargs)
         folders = (
@@ -129,7 +172,10 @@ class HSGDAccelerator(Accelerator):
             ),
         ):
             super().load_state(*args, **kwargs)
-        common.restore_scaler(self.scaler, load(places[0], self._saved_model, optimizer)["scaler"])
+        extra = load(places[0], self._saved_model, optimizer)
+        common.restore_scaler(self.scaler, extra["scaler"])
+        self._following.restart()
+        self._following.passes = extra.get("passes", 0)
 
     def _wrap(self, optimizer: Any) -> HSGD:
         if self._wrapper is not None or not self._models:

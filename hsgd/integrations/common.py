@@ -47,6 +47,11 @@ def wrap(
     return wrapped
 
 
+def spans_sites(options: Mapping[str, Any]) -> bool:
+    """Whether these arguments of ``HSGD`` make the job one of several sites."""
+    return options.get("sites") is not None
+
+
 def inner_hsgd(optimizer: Any) -> HSGD | None:
     """The ``HSGD`` inside a trainer's wrappers."""
     return find_front_end(optimizer)

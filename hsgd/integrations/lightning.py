@@ -14,10 +14,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 
-from hsgd import HSGD, load, save
+from hsgd import HSGD, SharedBatches, load, save
 from hsgd._torch import UNSCALES_ITSELF
 from hsgd.integrations import common, sharding
 from hsgd.integrations.lightning_callbacks import AheadOfOtherCallbacks, averages_of
+from hsgd.integrations.lightning_sites import FollowingTheRun
 from hsgd.replica.several import own_state_dict
 
 
@@ -26,6 +27,8 @@ class HSGDStrategy(DDPStrategy):
 
     Validation and checkpoints see the mean of the workers, and all hold it when ``fit`` ends. Each
     worker's own state is saved beside the checkpoint, in a folder named like it, plus ``.hsgd``.
+
+    Across sites, its counts, schedule and end are the run's, and sites with the same data share it.
 
     Args:
         levels: as for ``HSGD``.
@@ -84,6 +87,11 @@ class HSGDStrategy(DDPStrategy):
         """The model stays as it is."""
 
     def setup(self, trainer: Trainer) -> None:
+        _leave_shared_batches(trainer._data_connector)
+        if trainer.state.fn == "fit" and common.spans_sites(self._options):
+            others = [each for each in trainer.callbacks if not isinstance(each, FollowingTheRun)]
+            trainer.callbacks = [following := FollowingTheRun(), *others]
+            following.install(trainer)
         if trainer.state.fn == "fit" or not self._is_sharded:
             super().setup(trainer)
         else:  # it would broadcast the first rank's shards
@@ -104,7 +112,9 @@ class HSGDStrategy(DDPStrategy):
         # Lightning passes rank 0's SIGTERM on by a broadcast before every batch.
         vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
         if not any(isinstance(each, AheadOfOtherCallbacks) for each in trainer.callbacks):
-            trainer.callbacks.insert(0, AheadOfOtherCallbacks())
+            trainer.callbacks.insert(
+                int(common.spans_sites(self._options)), AheadOfOtherCallbacks()
+            )
 
     def average_callbacks(self) -> None:
         """Averages over time and over workers commute, so each worker may go on from the mean."""
@@ -203,6 +213,16 @@ class HSGDStrategy(DDPStrategy):
     @property
     def _scaler(self) -> Any:
         return getattr(self.precision_plugin, "scaler", None)
+
+
+def _leave_shared_batches(connector: Any) -> None:
+    """They give each rank its own batches already, so Lightning must add no sampler."""
+
+    def requires_sampler(loader: Any) -> bool:
+        is_dealt = isinstance(loader.batch_sampler, SharedBatches)
+        return not is_dealt and type(connector)._requires_distributed_sampler(connector, loader)
+
+    vars(connector)["_requires_distributed_sampler"] = requires_sampler
 
 
 def _always_step(scaler: Any) -> None:

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 import hsgd
+from hsgd.integrations.lightning_sites import FollowingTheRun
 
 
 def averages_of(trainer: Any) -> list[nn.Module]:
@@ -55,6 +56,8 @@ class AheadOfOtherCallbacks(Callback):
             self._pass_on(trainer, self._stop)
             trainer.strategy.hsgd.finish()
         self._stop_listening()
+        for following in (each for each in trainer.callbacks if isinstance(each, FollowingTheRun)):
+            following.end()
         trainer.strategy.average_callbacks()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:

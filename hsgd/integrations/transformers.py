@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -10,12 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.data import IterableDataset, RandomSampler
 from transformers import Trainer
+from transformers.trainer_utils import has_length
 
 from hsgd import HSGD, load, save
 from hsgd.integrations import common, sharding
 from hsgd.integrations.accelerate import stop_synchronising
+from hsgd.integrations.run_loader import RunLoader, is_plain_order
 from hsgd.integrations.transformers_callbacks import Ending
+from hsgd.integrations.transformers_sites import FollowingTheRun
 from hsgd.replica.several import as_one
 from hsgd.replica.tensors import is_dtensor
 
@@ -25,6 +30,8 @@ class HSGDTrainer(Trainer):
 
     Evaluation and saved models are of the mean of the workers, and all hold it when ``train`` ends.
     Checkpoints keep each worker's own state too. The logged training loss is the first worker's.
+
+    Across sites, its counts, schedule and end are the run's, and sites with the same data share it.
 
     Args:
         levels: as for ``HSGD``.
@@ -60,6 +67,15 @@ class HSGDTrainer(Trainer):
         if self._is_sharded and self.args.load_best_model_at_end and self.args.save_only_model:
             raise ValueError("with shards, load_best_model_at_end needs save_only_model=False")
         self.callback_handler.callbacks.insert(0, Ending(self))
+        self._following = FollowingTheRun(self) if common.spans_sites(self._options) else None
+        if self._following is not None:
+            self.callback_handler.callbacks.insert(0, self._following)
+            if self.args.load_best_model_at_end:
+                raise ValueError(
+                    "across sites, load_best_model_at_end would leave each site another model. Turn "
+                    "it off, and all end with the run's. For the best, keep metric_for_best_model, "
+                    "and export one site's trainer.state.best_model_checkpoint"
+                )
 
     @property
     def hsgd(self) -> HSGD:
@@ -77,8 +93,45 @@ class HSGDTrainer(Trainer):
             self.optimizer = common.wrap(self.optimizer, self.model, *setting)
         return self.optimizer
 
+    def get_train_dataloader(self) -> Any:
+        loader, args = super().get_train_dataloader(), self.args
+        if (
+            self._following is None
+            or isinstance(loader.dataset, IterableDataset)
+            or args.train_sampling_strategy not in ("random", "sequential")
+            or not is_plain_order(sampler := self._get_train_sampler(loader.dataset))
+        ):
+            return loader
+        shares = args.world_size if self.accelerator.split_batches else 1
+        return RunLoader(
+            loader.base_dataloader,
+            batch_size=self._train_batch_size // shares,
+            ranks=args.world_size,
+            accumulate=args.gradient_accumulation_steps,
+            shuffle=isinstance(sampler, RandomSampler),
+            # Sites may differ in `seed`, and must not differ in the data's order.
+            seed=args.data_seed or 0,
+        )
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
+        epochs, per_epoch, *rest = super().set_initial_training_values(args, dataloader, *more)
+        if self._following is None:
+            return epochs, per_epoch, *rest
+        known = per_epoch if has_length(dataloader) else None
+        self._following.note_plan(dataloader, epochs=epochs, steps_per_epoch=known)
+        return sys.maxsize, per_epoch, *rest  # The run says when the last epoch is over.
+
+    def _run_epoch(self, **loop: Any) -> None:
+        if self._following is not None and self.control.should_training_stop:
+            return  # The run was over before this job's first step.
+        if isinstance(loop["train_dataloader"], RunLoader):  # It needs no skipping after a resume.
+            loop["steps_trained_in_current_epoch"] = 0
+        super()._run_epoch(**loop)
+
     def end_training(self) -> None:
         """Follows ``finish()``."""
+        if self._following is not None:
+            self._following.end(self.state)
         if self.args.load_best_model_at_end and self._is_sharded and self._wants_best:
             load(Path(self.state.best_model_checkpoint, common.WORKERS_FOLDER), *self._saved())
             self.hsgd.finish()

@@ -161,6 +161,7 @@ def with_accelerate(folder, precision, resume, watch):
         mixed_precision=precision,
         gradient_accumulation_steps=ACCUMULATE,
         step_scheduler_with_optimizer=False,
+        max_steps=UPDATES,
     )
     model = Network(seed=resume)
     optimizer, scheduler, model, loader = accelerator.prepare(
