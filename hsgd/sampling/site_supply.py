@@ -111,7 +111,8 @@ class SiteSupply:
         work.samples += ranges.size(places)
 
     def release(self) -> None:
-        if self._pending or self._free([]):
+        # The others wait for samples that no record has yet, unless they hear that this is the end.
+        if self._pending or self._free([]) or self._unheard:
             self._ask(0, keeps=self._unheard, is_idle=True)
             self._collect()
         self._confirmed_at = None
