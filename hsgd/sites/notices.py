@@ -33,7 +33,8 @@ class Notices:
                 f"{part.site} at {part.rates[2]:.3g}, so a schedule is out of step. Compute it "
                 "from optimizer.steps, or use one of torch's schedulers",
             )
-        if not own.first_batches or own.trained:
+        # A site that waits for shared samples attends rounds with no steps, and so names none.
+        if not own.first_batches or own.trained or not own.steps:
             return
         firsts = {site: known.first_batches for site, known in before.sites.items()}
         if self._is_first and firsts.get(own.site) == own.first_batches:
