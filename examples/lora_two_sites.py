@@ -2,6 +2,9 @@
 
     python lora_two_sites.py FOLDER [STEPS [MODEL]]
 
+Both sites are given all of the data. The Trainer deals it through `hsgd.SharedBatches`, and keeps
+their cosine schedules at the run's step.
+
 It needs peft and hsgd[huggingface,sites]. Here the sites are two processes, and the store a folder.
 Between clusters, each runs `train` under its own torchrun, with a bucket's URL as the store.
 """
@@ -42,15 +45,14 @@ def train(site: str, folder: Path, steps: int, name: str, done: Any) -> None:
     logging.getLogger("hsgd").setLevel(logging.INFO)
     torch.set_num_threads(max(torch.get_num_threads() // len(SITES), 1))
 
-    class ByTheRunsCount(transformers.TrainerCallback):
-        """A site that joins late has taken fewer steps than the run has."""
+    class ForTheDemo(transformers.TrainerCallback):
+        """It starts both sites together, and says when to kill one."""
 
         def on_train_begin(self, *_: Any, **__: Any) -> None:
-            done["joined"].wait(600)  # only so that the demo starts with both
+            done["joined"].wait(600)
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            control.should_training_stop = trainer.hsgd.steps >= steps
-            if site == SITES[1] and trainer.hsgd.steps >= steps // 2:
+            if site == SITES[1] and state.global_step >= steps // 2:
                 done["half"].set()
 
     sites = hsgd.Sites(folder / "store", site, quorum=1, grace=timedelta(seconds=5))
@@ -58,18 +60,18 @@ def train(site: str, folder: Path, steps: int, name: str, done: Any) -> None:
         str(folder / site),
         max_steps=steps,
         learning_rate=2e-3,
-        lr_scheduler_type="constant",
+        lr_scheduler_type="cosine",
+        warmup_steps=steps // 10,
         per_device_train_batch_size=2,
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         disable_tqdm=True,
     )
-    own = texts(name)[16:].chunk(len(SITES))[SITES.index(site)]
     trainer = HSGDTrainer(
         with_lora(name),
         arguments,
-        train_dataset=[{"input_ids": each, "labels": each} for each in own],
-        callbacks=[ByTheRunsCount()],
+        train_dataset=[{"input_ids": each, "labels": each} for each in texts(name)[16:]],
+        callbacks=[ForTheDemo()],
         levels=[hsgd.Level(PERIOD, compress="int8")],
         options={"sites": sites},
     )

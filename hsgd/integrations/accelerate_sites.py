@@ -52,6 +52,7 @@ class FollowingTheRun:
         self._accelerator, self._max_steps, self._epochs = accelerator, max_steps, epochs
         self._loaders: list[SiteLoader] = []
         self._course: Course | None = None
+        self._numbered: RunLoader | None = None
         self.passes, self._uses_modes = 0, False
 
     def wrap(self, given: Any, prepared: Any) -> SiteLoader:
@@ -65,9 +66,10 @@ class FollowingTheRun:
 
     def restart(self) -> None:
         """Look at the run anew at the next pass, as after a state was loaded."""
-        if self._course is not None:
-            self._course.close()
-        self._course = None
+        for each in (self._course, self._numbered):
+            if each is not None:
+                each.close()
+        self._course = self._numbered = None
 
     def is_shared(self, loader: Any) -> bool:
         """Whether the run, and not the script, says where this loader stands."""
@@ -113,15 +115,16 @@ class FollowingTheRun:
         if any("initial_lr" in group for group in optimizer.param_groups):
             raise ValueError(
                 "sites that share a data set get through its epochs in fewer steps, so hsgd must "
-                "know what the scheduler was planned for: give HSGDAccelerator epochs= or max_steps="
+                "know what the scheduler was planned for: give HSGDAccelerator "
+                "epochs= or max_steps="
             )
-        shared = self._run_loader(loader)
+        # It stays open after its pass, so that finish() can tell the other sites of its end.
+        shared = self._numbered = (
+            self._run_loader(loader) if self._numbered is None else self._numbered
+        )
         shared.open(optimizer, 1, only_epoch=self.passes)
-        try:
-            yield from self._on_device(shared, loader)
-            self.passes += 1
-        finally:
-            shared.close()
+        yield from self._on_device(shared, loader)
+        self.passes += 1
 
     def _run_loader(self, loader: SiteLoader) -> RunLoader:
         accelerator, size = self._accelerator, loader.given.batch_sampler.batch_size

@@ -94,7 +94,7 @@ class Course(Observer):
         return self._is_at_end()
 
     def take_jump(self) -> int:
-        """Return what a trainer must add to its count, which goes up by one with each ``step()``."""
+        """Return what a trainer must add to its count, which gains one with each ``step()``."""
         jump, self._counted = self._optimizer.steps - self._counted, self._optimizer.steps
         return jump
 

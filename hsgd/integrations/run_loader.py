@@ -25,7 +25,7 @@ def is_plain_order(sampler: Any) -> bool:
 
 
 def is_plain(loader: Any) -> bool:
-    """Whether this is a loader of a map-style data set, for which the user has chosen no sampler."""
+    """Whether this is a loader of a map-style data set, with no sampler of the user's own."""
     return (
         isinstance(loader, DataLoader)
         and type(loader).__iter__ is DataLoader.__iter__

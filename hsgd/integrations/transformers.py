@@ -72,9 +72,10 @@ class HSGDTrainer(Trainer):
             self.callback_handler.callbacks.insert(0, self._following)
             if self.args.load_best_model_at_end:
                 raise ValueError(
-                    "across sites, load_best_model_at_end would leave each site another model. Turn "
-                    "it off, and all end with the run's. For the best, keep metric_for_best_model, "
-                    "and export one site's trainer.state.best_model_checkpoint"
+                    "across sites, load_best_model_at_end would leave each site another model. "
+                    "Turn it off, and all end with the run's. For the best, keep "
+                    "metric_for_best_model, and export one site's "
+                    "trainer.state.best_model_checkpoint"
                 )
 
     @property
@@ -97,6 +98,7 @@ class HSGDTrainer(Trainer):
         loader, args = super().get_train_dataloader(), self.args
         if (
             self._following is None
+            or super().get_train_dataloader.__func__ is not Trainer.get_train_dataloader
             or isinstance(loader.dataset, IterableDataset)
             or args.train_sampling_strategy not in ("random", "sequential")
             or not is_plain_order(sampler := self._get_train_sampler(loader.dataset))

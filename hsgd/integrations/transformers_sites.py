@@ -1,4 +1,4 @@
-"""The Trainer's callback that keeps its counts, schedule and ends with those of a run across sites."""
+"""The Trainer's callback that gives it the count, schedule and end of a run across sites."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from hsgd.replica.several import members_of
 #: These compute the rate from their count alone, and so can be set to any step at once.
 _CLOSED_FORMS = (lr_scheduler.LambdaLR, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
-#: Gives a scheduler's right count, from how often it is stepped for each update, once that is known.
+#: Gives a scheduler's right count, from its steps for each update, once those are known.
 Position = Callable[[int | None], int]
 
 

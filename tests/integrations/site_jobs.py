@@ -1,5 +1,6 @@
 """One small job under each trainer, which notes the step, rate and samples of every update."""
 
+import multiprocessing
 import time
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import hsgd
 from hsgd.engine.observers import Observer
-from tests.helpers import as_under_torchrun
+from tests.helpers import as_under_torchrun, flat
 from tests.integrations.trainer_jobs import QUIET
 
 RATE = 0.01
@@ -32,6 +33,14 @@ class Noting(nn.Module):
         if self.training:
             self.seen += labels.int().tolist()
         return {"loss": (self.weight - labels).square().mean() / 2}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
 
 
 @dataclass
@@ -53,6 +62,9 @@ class Job:
     pause: tuple[int, int] | None = None
     step_seconds: float = 0
     loader_workers: int = 0
+    shards: int = 1
+    order: list | None = None
+    streams: bool = False
     settings: dict = field(default_factory=dict)
 
     updates: list = field(default_factory=list)
@@ -70,12 +82,25 @@ class Job:
     def dataset(self):
         return [{"labels": torch.tensor(float(each))} for each in self.data]
 
+    @property
+    def training_set(self):
+        return Stream(self.dataset) if self.streams else self.dataset
+
+    @property
+    def context(self):
+        return "fork" if self.loader_workers else None
+
     def arguments(self):
         sites = hsgd.Sites(
             self.folder / "store", self.name, quorum=self.quorum, grace=timedelta(seconds=5)
         )
         options = {"sites": sites, "timeout": timedelta(seconds=40)}
-        return {"levels": [hsgd.Level(self.period)], "options": options, "attach": self.attach}
+        return {
+            "levels": [hsgd.Level(self.period)],
+            "options": options,
+            "attach": self.attach,
+            "shards": self.shards,
+        }
 
     def attach(self, optimizer):
         self.optimizer = optimizer
@@ -91,11 +116,17 @@ class Job:
 
     def loader(self):
         return DataLoader(
-            self.dataset, self.batch_size, shuffle=True, num_workers=self.loader_workers
+            self.training_set,
+            self.batch_size,
+            shuffle=not (self.order or self.streams),
+            sampler=self.order,
+            num_workers=self.loader_workers,
+            multiprocessing_context=self.context,
         )
 
     def run(self, trainer):
         model = Noting()
+        multiprocessing.current_process().daemon = False  # A loader may start workers.
         try:
             self.count = as_under_torchrun(trainer, self, model)
         except Died:
@@ -103,7 +134,7 @@ class Job:
         finally:
             if "optimizer" in vars(self):
                 vars(self).pop("optimizer").close()
-        self.samples, self.weight = model.seen, model.weight.item()
+        self.samples, self.weight = model.seen, flat([model.weight]).item()
         return self
 
 
@@ -168,6 +199,7 @@ def with_trainer(job, model):
         per_device_train_batch_size=job.batch_size,
         gradient_accumulation_steps=job.accumulate,
         dataloader_num_workers=job.loader_workers,
+        dataloader_multiprocessing_context=job.context,
         save_strategy="steps" if job.save_every else "no",
         save_steps=job.save_every or 500,
         use_cpu=True,
@@ -178,11 +210,13 @@ def with_trainer(job, model):
     trainer = HSGDTrainer(
         Whole(model),
         arguments,
-        train_dataset=data,
+        train_dataset=job.training_set,
         eval_dataset=data[:2],
         callbacks=[Watching()],
         **job.arguments(),
     )
+    if job.order:
+        trainer._get_train_sampler = lambda _: job.order
     trainer.train(job.resume and str(job.own / f"checkpoint-{job.resume}"))
     job.logs = trainer.state.log_history
     return trainer.state.global_step
@@ -234,6 +268,7 @@ def with_lightning(job, model, scheduler=None, loader=None):
         callbacks=[saver] if job.save_every else [],
         enable_checkpointing=bool(job.save_every),
         num_sanity_val_steps=0,
+        use_distributed_sampler=not job.order,
         **QUIET | job.settings,
     )
     path = job.resume and job.own / f"checkpoint-{job.resume}.ckpt"

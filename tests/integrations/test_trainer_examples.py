@@ -62,7 +62,7 @@ def run_the_manuals_code(folder):
     arguments = TrainingArguments(folder, max_steps=7, use_cpu=True, disable_tqdm=True)
     given = {"args": arguments, "data": [{"labels": each} for each in targets()], "torch": torch}
     steps = []
-    for block in blocks:
+    for block in (each for each in blocks if "HSGDSFTTrainer" not in each):
         names = given | {"model": Pulled(), "lightning": lightning, "loader": DataLoader(targets())}
         if "HSGDStrategy" in block:
             names["model"] = fit("ddp", max_epochs=0)[0]

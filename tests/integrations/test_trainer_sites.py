@@ -21,6 +21,7 @@ from tests.integrations.site_jobs import (
     with_lightning,
     with_trainer,
 )
+from tests.integrations.trainer_jobs import fit
 
 each_trainer = pytest.mark.parametrize("trainer", [with_lightning, with_accelerate, with_trainer])
 
@@ -151,7 +152,9 @@ def own_shared_batches(optimizer):
 
 
 def test_lightning_does_not_divide_the_users_shared_batches_again(pair, tmp_path):
-    trainer = functools.partial(with_lightning, scheduler=stepped_by_epoch, loader=own_shared_batches)
+    trainer = functools.partial(
+        with_lightning, scheduler=stepped_by_epoch, loader=own_shared_batches
+    )
     first, second = pair(Job(tmp_path, epochs=1).run, trainer)
     assert sorted(first.samples + second.samples) == [*range(40)]
 
@@ -200,3 +203,43 @@ def test_the_trainers_logged_loss_is_of_the_steps_that_it_took(single, tmp_path)
     (job,) = single(job.run, with_trainer)
     losses = {entry["step"]: entry["loss"] for entry in job.logs if "loss" in entry}
     assert losses == pytest.approx({30: 1001**2 / 2, 40: 1001**2 / 2}, rel=0.01)
+
+
+@each_trainer
+def test_with_a_sampler_of_the_users_own_only_the_samples_are_left_to_it(single, tmp_path, trainer):
+    job = Job(tmp_path, data=range(40), epochs=2, order=[*range(39, -1, -1)])
+    plain_site(job, 30)
+    (job,) = single(job.run, trainer)
+    assert_trained(job, range(30, 40))
+    assert job.samples == job.order[:20] and job.count == 40
+
+
+@pytest.mark.parametrize("trainer", [with_lightning, with_trainer])
+def test_a_stream_ends_at_the_runs_last_step(single, tmp_path, trainer):
+    job = Job(tmp_path, max_steps=40, streams=True, pause=(10, 30))
+    (job,) = single(job.run, trainer)
+    assert_trained(job, [*range(10), *range(30, 40)])
+
+
+@each_trainer
+@pytest.mark.sampled(3)
+def test_the_ranks_of_a_sharded_worker_take_different_samples(pair, tmp_path, trainer):
+    first, second = pair(Job(tmp_path, data=range(80), epochs=1, shards=2).run, trainer)
+    assert sorted(first.samples + second.samples) == [*range(80)]
+    assert_trained(first, range(20), of=20)
+
+
+def lightning_with_two_optimizers(job, model):
+    from hsgd.integrations.lightning import HSGDStrategy
+
+    strategy = HSGDStrategy(**job.arguments())
+    limits = {"max_steps": 2 * job.max_steps, "max_epochs": -1}
+    return fit(strategy, on_step=job.counts.append, several=True, **limits)[1].global_step
+
+
+def test_lightning_counts_each_optimizers_steps_of_the_run(single, tmp_path):
+    job = Job(tmp_path, max_steps=10)
+    single(job.run, lightning_with_two_optimizers)
+    hsgd.Run(tmp_path / "store").reopen()
+    (job,) = single(replace(job, max_steps=15).run, lightning_with_two_optimizers)
+    assert job.counts == [20, 22, 24, 26, 28] and job.count == 30
