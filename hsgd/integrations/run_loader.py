@@ -20,7 +20,7 @@ _ENDLESS = 2**48
 def is_plain_order(sampler: Any) -> bool:
     """Whether this sampler gives each sample once, in order or shuffled."""
     if type(sampler) is RandomSampler:
-        return not sampler.replacement and 0 < len(sampler) == len(sampler.data_source)  # type: ignore[arg-type]
+        return not sampler.replacement and 0 < len(sampler) == len(sampler.data_source)
     return type(sampler) is SequentialSampler and len(sampler) > 0
 
 
@@ -49,7 +49,7 @@ class RunLoader(Observer):
 
     def __init__(
         self,
-        loader: DataLoader[Any],
+        loader: Any,
         *,
         batch_size: int,
         ranks: int,
