@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from datetime import timedelta
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hsgd
+from hsgd.comm.background import started
 from tests.helpers import flat
 
 _seeding = threading.Lock()
@@ -57,8 +58,9 @@ def close(ours, theirs):
 
 def at_once(*jobs):
     """Each in a thread, as sites with no process group."""
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        return [each.result() for each in [threads.submit(job) for job in jobs]]
+    futures = [started(job, "site", daemon=True)[1] for job in jobs]
+    wait(futures, timeout=200)
+    return [each.result(timeout=0) for each in futures]
 
 
 class Job:
@@ -78,14 +80,14 @@ class Job:
 
 @contextlib.contextmanager
 def jobs(store, count, levels, **options):
-    started = []
+    running = []
     try:
         for at in range(count):
             own = {"weight": 1 + at, "seed": at, "quorum": count} | options
-            started.append(Job(store, "abcdefgh"[at], levels, at, **own))
-        yield started
+            running.append(Job(store, "abcdefgh"[at], levels, at, **own))
+        yield running
     finally:
-        for each in started:
+        for each in running:
             each.optimizer.close()
 
 

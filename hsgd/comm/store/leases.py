@@ -99,7 +99,11 @@ class Leasing:
 
         # A site that has only fallen silent may yet return, so its samples are the last to go.
         if request.wanted and not unclaimed():
-            leases = {s: e for s, e in leases.items() if not self._is_away(s, request.is_idle)}
+            leases = {
+                s: e
+                for s, e in leases.items()
+                if not self._is_away(s, request.is_idle and not e.is_last)
+            }
         free = unclaimed()
         count, left = 0, ranges.size(free)
         if request.wanted:
@@ -127,12 +131,12 @@ class Leasing:
             site, self._store.timeout
         )
 
-    def _is_away(self, site: str, is_idle: bool) -> bool:
-        """A site that takes no steps may be waiting in a round, unless none is open."""
+    def _is_away(self, site: str, should_step: bool) -> bool:
+        """A site need not step while a round is open, or once its lease is the last."""
         peers = self._peers
         if peers.is_gone(site, self._grace) or peers.heartbeats([site])[site].state == "paused":
             return True
-        return is_idle and not peers.is_stepping(site, self._grace)
+        return should_step and not peers.is_stepping(site, self._grace)
 
 
 def _require_unused(table: Leases, request: Request, holders: list[str], me: Author) -> None:
