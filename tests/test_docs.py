@@ -25,6 +25,7 @@ def run_blocks(group, blocks, directory):
     names = {
         "model": torch.nn.Linear(8, 1),
         "loader": [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(6)],
+        "data": torch.utils.data.TensorDataset(torch.ones(512, 8), torch.ones(512, 1)),
         "directory": directory,
         "loss_fn": torch.nn.functional.mse_loss,
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import re
 from unittest import mock
@@ -63,4 +64,6 @@ def test_two_sites(tmp_path, monkeypatch, capsys):
         outputs = [each.communicate(timeout=150) for each in sites]
     assert one_small_error([out for out, _ in outputs], 4), outputs
     assert main(["status", str(tmp_path / "store")]) == 0
-    assert "10 rounds are done, and the sites have finished" in capsys.readouterr().out
+    assert "rounds are done, and the sites have finished" in capsys.readouterr().out
+    last = json.loads(max(tmp_path.glob("store/rounds/*/record.json")).read_text())
+    assert last["totals"]["samples"] == 25_600
