@@ -78,6 +78,10 @@ class SiteSupply:
             others = min(unheard / own, 2) * sum(counts.values())
         return ranges.size(self._committed) + unheard + others
 
+    @property
+    def is_sole(self) -> bool:
+        return self._standing.totals.trained.keys() <= {self._key}
+
     def available(self, dealt: Ranges) -> Ranges:
         engine = self._engine
         engine.replace_outdated()
@@ -107,7 +111,8 @@ class SiteSupply:
         work.samples += ranges.size(places)
 
     def release(self) -> None:
-        if self._pending or self._free([]):
+        # Even a lease that is used up must be marked, or idle sites would take its samples over.
+        if self._pending or self._grant.held:
             self._ask(0, keeps=self._unheard, is_idle=True)
             self._collect()
         self._confirmed_at = None
