@@ -3,6 +3,7 @@ import functools
 import os
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from hsgd import HSGD, Level
 from hsgd._torch import current_dispatch_mode
+from hsgd.comm.shared_memory import SharedMemory
 
 TIMEOUT = timedelta(seconds=60)
 PAIRS = [Level(2, group_size=2), Level(4)]
@@ -62,10 +64,14 @@ def flat(tensors):
 
 
 def communication(action):
-    """The names of the gloo calls that ``action`` makes, by torch's profiler."""
-    with torch.autograd.profiler.profile() as profile:
+    """The names of the gloo calls that ``action`` makes, and of its messages to neighbours."""
+    spy = mock.patch.object(
+        SharedMemory, "send_short", autospec=True, side_effect=SharedMemory.send_short
+    )
+    with torch.autograd.profiler.profile() as profile, spy as short:
         action()
-    return [event.name for event in profile.function_events if event.name.startswith("gloo:")]
+    calls = [event.name for event in profile.function_events if event.name.startswith("gloo:")]
+    return calls + ["neighbour"] * short.call_count
 
 
 def outcome(action):

@@ -134,8 +134,8 @@ def after_round(scheduler: RoundScheduler) -> None:
     exchange, state = _parts_of(scheduler)
     if state.last.group in state.in_flight:
         return
-    if behind := exchange.position.behind:
-        catch_up(scheduler, keep_learning=behind == "late")
+    if exchange.position.behind:
+        catch_up(scheduler, keep_learning=True)
     reports = [*exchange.reports()]
     if reports:
         _follow_count(scheduler)

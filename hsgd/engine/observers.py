@@ -46,6 +46,9 @@ class Observer:
         """Whether ``step()`` must do nothing, since its batch is not for this job to train on."""
         return False
 
+    def on_void_update(self) -> None:
+        """``step()`` has done nothing, and the script goes on as if it had stepped."""
+
     def on_update(self) -> None:
         """The inner optimizer has stepped, and the rounds that are due come next."""
 

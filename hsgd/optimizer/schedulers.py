@@ -87,10 +87,10 @@ class Schedulers(Observer):
                 each.calls.append(max(_count(scheduler) - each.seen, 0))
                 moves[each], each.guessed = (each.cadence - 1) * each.guessed, 0
             if each.position is not None:
-                moves[each] = each.position(each.cadence if each.calls else None) - _count(
-                    scheduler
-                )
+                wanted = each.position(each.cadence if each.calls else None)
+                moves[each] = wanted - _count(scheduler)
         self._move(moves)
+        self.on_jump()  # The script has stepped its schedulers after a void update too.
         for each, scheduler in self._live():
             each.seen = _count(scheduler)
         self._is_fresh = False
@@ -99,6 +99,9 @@ class Schedulers(Observer):
         self._is_fresh = True
         if self._steps is not None:
             self._steps += 1
+
+    def on_void_update(self) -> None:
+        self.on_update()
 
     def on_jump(self) -> None:
         if self._steps is not None and (jump := self._run.steps - self._steps):

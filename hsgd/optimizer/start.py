@@ -30,7 +30,7 @@ class Start(Observer):
 
     def __init__(self, engine: Engine, exchange: StoreExchange, replica: RankReplica) -> None:
         self._engine, self._exchange, self._replica = weakref.proxy(engine), exchange, replica
-        self._has_resumed, state = False, self._state
+        self._has_resumed, self._is_stepping, state = False, False, self._state
         with engine.precisely():
             engine.context.refresh()
             buffers = engine.context.payload.buffers
@@ -55,13 +55,20 @@ class Start(Observer):
     def on_load(self, steps: int) -> None:
         self._has_resumed = True
 
+    def before_update(self) -> None:
+        self._is_stepping = True
+
     def on_begin(self) -> None:
         engine, exchange, state = self._engine, self._exchange, self._state
         # A resumed job's weights differ from the anchor by its training, which it must keep.
         expected = state.expected if self._has_resumed else self._checksum
         is_written = state.expected is not None or self._versions != self._parameter_versions()
-        own = is_written, is_written and expected not in (None, state.checksum())
-        is_written, has_loaded = map(any, zip(*exchange.site.dispatch.gather(own, 0), strict=True))
+        # torch does not count writes through `.data`. With no gradients, they are the step itself.
+        has_gradients = any(each.grad is not None for each in self._replica.listed())
+        steps_by_hand = self._is_stepping and not (is_written or has_gradients)
+        has_loaded = not steps_by_hand and expected not in (None, state.checksum())
+        heard = exchange.site.dispatch.gather([is_written or has_loaded, has_loaded], 0)
+        is_written, has_loaded = map(any, zip(*heard, strict=True))
         with engine.precisely(), torch.no_grad():
             has_other_base = is_written and self._arrival.look_again()
             offers = exchange.last is None and (has_loaded or has_other_base)
@@ -81,7 +88,7 @@ class Start(Observer):
         return state
 
     def _parameter_versions(self) -> list[int]:
-        """torch counts the writes to each tensor, so a model that was left alone is not read."""
+        """torch counts the writes to each tensor, so an untouched frozen base is not read."""
         tensors = self._replica.everything(passing=False).values()
         return [writes_to(each) for each in tensors if isinstance(each, torch.nn.Parameter)]
 

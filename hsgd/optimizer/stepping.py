@@ -57,6 +57,8 @@ class Stepper(OptimizerWrapper):
         engine.begin()
         engine.replace_outdated()
         if sum(observer.voids_update() for observer in engine.observers):  # Each must be asked.
+            for observer in engine.observers:
+                observer.on_void_update()
             return True
         if engine.has_ended:
             raise RunEnded(

@@ -59,10 +59,10 @@ class SiteSupply:
             on_close(control.close)
         self._dispatch, self._standing.data = _dispatches[engine], table
         if (member := self._site.member) is not None:
-            grace, author = self._site.settings.grace.total_seconds(), member.presence.author
-            self._leasing = Leasing(self._site.store, self._site.run_id, author, grace, table)
+            site, grace = self._site, self._site.settings.grace.total_seconds()
+            self._leasing = Leasing(site.store, site.run_id, member.presence, grace, table)
         self._grant, self._is_used_up = Grant([], 1, False), False
-        # The request that is under way, and the site's upsets when the lease was last confirmed.
+        # The request that is under way, and the site's catch_ups when the lease was last confirmed.
         self._pending: Callable[[], Grant] | None = None
         self._confirmed_at: int | None = None
 
@@ -74,7 +74,7 @@ class SiteSupply:
         counts = {part.token: ranges.size(part.trained.get(self._key, ())) for part in parts}
         others = float((self._grant.sites - 1) * unheard)
         if own := counts.pop(self._site.token, 0):
-            # At most two turns are unheard, however short this site's last one was.
+            # No record lags by more than two turns, which bounds the guess after a short one.
             others = min(unheard / own, 2) * sum(counts.values())
         return ranges.size(self._committed) + unheard + others
 
@@ -136,11 +136,11 @@ class SiteSupply:
 
     def _confirm(self) -> None:
         """A site that has fallen behind may have been taken for dead, and lost its lease."""
-        if self._confirmed_at != self._standing.upsets:
+        if self._confirmed_at != self._standing.catch_ups:
             if self._grant.held or self._pending:
                 self._ask(0)
                 self._collect()
-            self._confirmed_at, self._is_used_up = self._standing.upsets, False
+            self._confirmed_at, self._is_used_up = self._standing.catch_ups, False
 
     def _wait_for_more(self, dealt: Ranges, wanted: int) -> Ranges:
         """Return samples that another site has lost, or none once all are taken care of."""
@@ -148,7 +148,7 @@ class SiteSupply:
         while not engine.has_ended:
             if not ranges.without([(0, self._total)], self._committed, self._unheard, dealt):
                 break
-            # Until a record has this site's samples, the others must be able to take them over.
+            # This site's samples go into a record first, so that its death cannot lose them.
             must_attend = bool(self._unheard) or self._on_first(self._is_awaited, bool)
             self._ask(wanted, is_idle=not must_attend)
             self._collect()

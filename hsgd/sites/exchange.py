@@ -97,6 +97,7 @@ class StoreExchange:
         self._buffer_keys = {index.buffer_named(key): key for key in buffers}
         self._rule = describe_rule(shared.chains[0].level, shared.chains)
         self._layout = self.site.dispatch.gather(index.layout(), 0)[0]
+        self.standing.has_residual = bool(shared.chains[0].level.compress)
         self.standing.tally.by_fragment = [Work() for _ in shared.chains]
 
     def turn_length(self, interval: int) -> int:
@@ -196,7 +197,8 @@ class StoreExchange:
     def catch_up(self, group: Group, step: int, keep_learning: bool) -> bool:
         standing, was_lost = self.standing, self._behind == "lost"
         self._hear()
-        standing.interval, standing.upsets = group.interval, standing.upsets + 1
+        standing.interval, standing.catch_ups = group.interval, standing.catch_ups + 1
+        counted = standing.steps_counted
         passed = follow_history(self.site, self.shared, self.last, self.has_state, step)
         for record in passed:
             self._advance(record)
@@ -214,10 +216,14 @@ class StoreExchange:
         self.has_ended, step_seconds, was_frozen = self.site.run(
             step, look, tuple[bool, float, bool]
         )
-        reason = "it cannot tell whether its last round has counted" if was_lost else None
-        if keep_learning:
-            ended = "the others have finished without it" if met_an_end else None
-            reason = ended or standing.after_missing(step_seconds, was_frozen)
+        reason = None
+        if keep_learning and met_an_end:
+            reason = "the others have finished without it"
+        elif keep_learning and was_lost and not standing.is_left_out(counted):
+            # The record of its round is out of reach, but the anchor may hold its part already.
+            reason = "its last part may have counted, and must not count twice"
+        elif keep_learning:
+            reason = standing.after_missing(step_seconds, was_frozen)
         if reason or not keep_learning:
             standing.forget(reason)
         return keep_learning and not reason

@@ -25,9 +25,9 @@ class Sites:
         store: the run's own place: a URL such as ``s3://bucket/run-7``, ``gs://`` or ``az://``, a
             folder, or one of obstore's stores.
         name: this site's: up to 63 letters, digits, dots, hyphens and underscores.
-        quorum: the fewest sites that make a round.
+        quorum: the fewest sites that make a round. The founder's binds all sites, as a minimum.
         grace: for how long a round that has its quorum waits for the other active sites.
-        stale_after: what a late site has learnt is dropped once it has missed more periods.
+        stale_after: what a frozen site has learnt is dropped once it has missed more periods.
         snapshot_after: a snapshot is written when a new site would have to replay this many times
             its size. Raise it where rounds fill the link.
         store_options: for ``obstore.store.from_url``, such as ``endpoint``. Credentials may go

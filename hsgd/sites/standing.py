@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from hsgd.comm.store import totals
-from hsgd.comm.store.documents import Contribution, Kind, Record, Totals, turns_after
+from hsgd.comm.store.documents import Contribution, Kind, Record, SiteTotals, Totals, turns_after
 from hsgd.sites.notices import Notices
 from hsgd.sites.pacing import Pacer, Speed
 from hsgd.sites.site import Site
@@ -30,7 +30,8 @@ class Standing:
         heard: the newest record that it has heard.
         tally: the work that no record has taken up.
         data: the name of the data set that it draws with ``SharedBatches``, if any.
-        upsets: how often the site has caught up or dropped work, and so may have lost its leases.
+        catch_ups: how often the site has caught up or dropped work, and so may have lost leases.
+        has_residual: whether its changes carry what a codec has held back of earlier ones.
         step_seconds: this rank's own measure of a step, which an observer keeps up to date.
         rates: likewise the inner rate: as constructed, and at this turn's first and latest step.
         first_batches: likewise a checksum of the inputs of this job's first steps, once known.
@@ -40,8 +41,8 @@ class Standing:
         self._site, self._weight = site, weight
         self.heard: Record | None = None
         self.tally, self.pacer = Tally(), Pacer()
-        self.data, self.upsets = "", 0
-        self._notices = Notices()
+        self.data, self.catch_ups = "", 0
+        self.has_residual, self._notices = False, Notices()
         self.step_seconds, self.first_batches = 0.0, 0
         self.rates: tuple[float, float, float] | None = None
         self.interval = 1
@@ -64,6 +65,16 @@ class Standing:
         if self.heard is None or self.heard.totals is not None:
             return self.totals.steps
         return self.heard.turns * (self._interval_at_join or self.interval)
+
+    @property
+    def steps_counted(self) -> int:
+        """How many steps the records have taken from jobs under this site's name."""
+        return self.totals.sites.get(self._site.settings.name, SiteTotals()).steps
+
+    def is_left_out(self, counted_before: int) -> bool:
+        """Whether the totals prove that no record since then has taken the work on offer."""
+        has_totals = self.heard is not None and self.heard.totals is not None
+        return has_totals and self.tally.offered.steps > 0 and self.steps_counted == counted_before
 
     def note_step(self) -> None:
         """Count one step. Local."""
@@ -90,8 +101,12 @@ class Standing:
         tally, site = self.tally, self._site
         behind = max(tally.by_fragment, key=lambda work: work.steps)
         behind = behind if fragment is None else tally.by_fragment[fragment]
+        steps = behind.steps
+        if self.has_residual and fragment is not None and steps:
+            # FedNova would scale the residual of a long turn up with the change of a short one.
+            steps = max(steps, tally.residual_steps.get(fragment, 0))
         fields: dict[str, Any] = {
-            "steps": behind.steps,
+            "steps": steps,
             "turn_steps": tally.turn_steps,
             "new_steps": tally.offered.steps,
             "samples": behind.samples if self.data else None,
@@ -158,7 +173,7 @@ class Standing:
             name, steps = self._site.settings.name, self.tally.steps
             _log.warning("site %s drops the work of %d steps, since %s", name, steps, reason)
         self.tally.clear()
-        self.upsets += 1
+        self.catch_ups += 1
         self._unheard_since, self._longest_gap = turns_after(self.heard), 0.0
         self._stepped_at = time.monotonic()
 
@@ -168,12 +183,12 @@ class Standing:
         for record, fragment in unheard:
             if any(part.token == self._site.token for part in record.parts):
                 tally.commit(fragment)
-        return msgspec.to_builtins(tally)
+        return msgspec.to_builtins(tally, str_keys=True)
 
     def load(self, saved: dict[str, Any] | None, steps: int) -> None:
         """Take up a saved tally. A state from before there was one has ``steps`` in its turn."""
         fresh = Tally(Work(steps), by_fragment=[Work() for _ in self.tally.by_fragment])
-        self.tally = fresh if saved is None else msgspec.convert(saved, Tally)
+        self.tally = fresh if saved is None else msgspec.convert(saved, Tally, str_keys=True)
 
 
 def _speeds(parts: list[Contribution]) -> list[Speed]:

@@ -35,12 +35,15 @@ class Tally:
         offered: the earlier turns that no record has committed.
         by_fragment: of those and earlier turns, what lies behind each fragment's change.
         turn_steps: the steps of the turn that has just ended, by which its round moves the clock.
+        residual_steps: by fragment, the steps that a codec's residual stands for. Feedback sends
+            it off bit by bit, so these halve with each round.
     """
 
     current: Work = field(default_factory=Work)
     offered: Work = field(default_factory=Work)
     by_fragment: list[Work] = field(default_factory=list)
     turn_steps: int = 0
+    residual_steps: dict[int, int] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -63,7 +66,8 @@ class Tally:
         """A record has taken up this fragment's change, or the whole model."""
         self.offered, self.turn_steps = Work(), 0
         for at in range(len(self.by_fragment)) if fragment is None else [fragment]:
-            self.by_fragment[at] = Work()
+            sent = max(self.by_fragment[at].steps, self.residual_steps.get(at, 0))
+            self.by_fragment[at], self.residual_steps[at] = Work(), sent // 2
 
     def clear(self) -> None:
         """The model no longer holds any of this work."""

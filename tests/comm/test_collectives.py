@@ -43,7 +43,7 @@ def two_sites_of_two(group):
     levels = [Level(1, groups="host"), Level(3, compress="int8")]
     optimizer = wrap(group, [x], levels, transport=transport)
     calls = [communication(lambda: push(optimizer, x, group.rank())) for _ in range(3)]
-    inside = [name for name in calls[1] if name not in ("gloo:send", "gloo:recv")]
+    inside = [name for name in calls[1] if name not in ("gloo:send", "gloo:recv", "neighbour")]
     return x.detach().unique().tolist(), inside, optimizer.routes(), optimizer.traffic()
 
 

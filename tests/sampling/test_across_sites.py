@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from itertools import chain
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -161,3 +161,52 @@ def test_a_site_that_starts_its_own_sampler_over_is_told(tmp_path, caplog):
         site.optimizer.step()
         site.optimizer.close()
     assert "has started its data over" in caplog.text and "SharedBatches" in caplog.text
+
+
+def test_each_epoch_may_have_batches_of_its_own(tmp_path):
+    def run(name, size):
+        site, drawn = Site(tmp_path, name, 3, 2), []
+        for seed in range(3):
+            for batch in SharedBatches(site.optimizer, range(50), size, seed=seed):
+                drawn += batch
+                site.push(1)
+        site.finish()
+        return drawn
+
+    drawn = at_once(lambda: run("a", 2), lambda: run("b", 5))
+    assert sorted(chain(*drawn)) == sorted([*range(50)] * 3)
+
+
+def test_a_lease_that_is_written_late_takes_nobodys_samples(tmp_path, monkeypatch):
+    late, *others = (site_with(tmp_path, name) for name in "abcd")
+    store, drawn = late.optimizer.run.context.elastic.site.store, []
+    write_once = store.write_once
+
+    def after_the_others(*arguments):
+        drawn.extend(() if drawn else [next(iter(site.batches)) for site in others])
+        return write_once(*arguments)
+
+    monkeypatch.setattr(store, "write_once", after_the_others)
+    assert len({*next(iter(late.batches)), *chain(*drawn)}) == 16
+
+
+def test_steps_count_again_after_a_loop_was_left_with_batches_drawn_ahead(tmp_path):
+    site = site_with(tmp_path, "a")
+    assert len(list(islice(site.batches, 6))) == 6
+    site.finish(1)
+    site.finish(3)
+    assert site.steps == 4 and records(tmp_path)[-1]["totals"]["samples"] == 4
+
+
+def test_a_step_on_samples_that_another_has_taken_does_nothing(tmp_path):
+    ahead, frozen = (site_with(tmp_path, name, level=2, grace=0.4) for name in "ab")
+    scheduler = torch.optim.lr_scheduler.StepLR(frozen.optimizer, 1000)
+    assert len(list(islice(frozen.batches, 4))) == 4
+    ahead.mark(ahead.batches, stop=50)
+    ahead.optimizer.close()
+    seen = []
+    frozen.inner.register_step_pre_hook(lambda *_: seen.append(scheduler.last_epoch - frozen.steps))
+    for _ in range(5):
+        frozen.push(1)
+        scheduler.step()
+    assert seen == [0, 0, 0]

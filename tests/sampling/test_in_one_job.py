@@ -143,3 +143,9 @@ def test_bad_arguments_are_refused(ranks):
         with pytest.raises(ValueError, match=name):
             hsgd.SharedBatches(optimizer, range(9), 2, **{name: 0})
     assert all("other arguments than worker 0" in str(e) for e in ranks(2, with_own_seeds))
+
+
+def test_accumulation_that_it_was_not_told_of_is_refused():
+    optimizer = wrap(None, [parameter(0.0)], [Level(3)])
+    with pytest.raises(ValueError, match="give it accumulate="):
+        drawn(optimizer, SharedBatches(optimizer, range(400), 2), accumulate=4)

@@ -76,10 +76,11 @@ def test_a_site_that_has_joined_early_takes_the_weights_that_another_has_loaded(
     assert at_once(lambda: waiting.push(2), lambda: loading.push(1)) == [7, 7]
 
 
-def test_a_restarted_script_that_loads_its_first_weights_does_not_wipe_the_run(tmp_path):
+@pytest.mark.parametrize("how", [load, lambda site, value: site.x.data.fill_(value)])
+def test_a_restarted_script_that_loads_its_first_weights_does_not_wipe_the_run(tmp_path, how):
     for wanted in -10, -20:
         site = Site(tmp_path, "a")
-        load(site, 0)
+        how(site, 0)
         assert site.push(10, -1) == wanted
         site.optimizer.close()
 
@@ -87,7 +88,7 @@ def test_a_restarted_script_that_loads_its_first_weights_does_not_wipe_the_run(t
 def with_base(store, name, value, loads_after=False):
     model = nn.Sequential(nn.Linear(1, 1).requires_grad_(False), nn.Linear(1, 1))
     nn.init.constant_(model[0].weight, 0 if loads_after else value)
-    inner, sites = torch.optim.SGD(model[1].parameters()), hsgd.Sites(store, name)
+    inner, sites = torch.optim.SGD(model[1].parameters()), hsgd.Sites(store, name, quorum=1)
     optimizer = hsgd.HSGD(inner, [Level(1)], model=model, sites=sites)
     nn.init.constant_(model[0].weight, value) if loads_after else None
     optimizer.step()
@@ -141,7 +142,7 @@ def test_automatic_sites_that_start_together_plan_one_rule_for_all_of_them(tmp_p
             torch.optim.AdamW(model.parameters(), 0.01),
             hsgd.Auto(longest=8),
             model=model,
-            sites=hsgd.Sites(tmp_path, name),
+            sites=hsgd.Sites(tmp_path, name, quorum=1),
         )
         train(model, optimizer, 0, 2)
         return optimizer

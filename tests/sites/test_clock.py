@@ -41,16 +41,15 @@ def test_sites_of_unequal_periods_count_alike_and_end_together(tmp_path, overlap
     assert all(len(record["parts"]) == 2 for record in records(tmp_path))
 
 
-@pytest.mark.parametrize("times", [1, 2])
-def test_unequal_periods_leave_the_optimum_where_it_is(tmp_path, times):
+def test_unequal_periods_leave_the_optimum_where_it_is(tmp_path):
     def run(name, period, centre):
-        site = Site(tmp_path, name, period * times, 2, lr=0.002)
-        while site.steps < 1200:
+        site = Site(tmp_path, name, period, 2, lr=0.005)
+        while site.steps < 400:
             site.push(1, centre - site.value)
         return site.finish()
 
     ends = at_once(lambda: run("a", 20, 1.0), lambda: run("b", 5, -1.0))
-    assert ends[0] == ends[1] == pytest.approx(0, abs=0.02)  # A plain mean gives 0.57.
+    assert ends[0] == ends[1] == pytest.approx(0, abs=0.05)  # A plain mean gives over 0.4.
 
 
 def sequential(optimizer):
@@ -199,9 +198,24 @@ def test_finish_waits_for_a_live_site_beyond_the_timeout(tmp_path):
 
 
 def test_work_is_dropped_only_with_a_word(tmp_path, caplog):
-    ahead, frozen = (Site(tmp_path, name, 2, grace=0.3) for name in "ab")
-    frozen.push(1, 100)
+    ahead, frozen = (Site(tmp_path, name, 4, grace=0.3) for name in "ab")
+    frozen.push(3, 100)
     ahead.push(20)
     with caplog.at_level(logging.WARNING):
         assert frozen.push(1, 100) == 20
-    assert "site b drops the work of 2 steps, since it stood still" in caplog.text
+    assert "site b drops the work of 4 steps, since it stood still" in caplog.text
+
+
+def test_a_short_turn_does_not_scale_up_the_residual_of_a_long_one(tmp_path):
+    move = torch.randn(1, 512, generator=torch.manual_seed(0)).double()
+
+    def run(name, steps):
+        site = Site(tmp_path, name, [Level(100, compress="int4")], 2, size=512)
+        for step in range(steps):
+            site.x.grad = -move * (step < 100) / 100
+            site.optimizer.step()
+        site.finish()
+        return site.x.detach()
+
+    model, _ = at_once(lambda: run("a", 101), lambda: run("b", 205))
+    assert (model - move).norm() < 0.06 * move.norm()

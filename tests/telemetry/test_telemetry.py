@@ -55,9 +55,9 @@ def watched(group, directory):
     for _ in range(32):
         time.sleep(0.04 * (rank == 1))
         if optimizer.steps < 8:
-            sent = optimizer.traffic()  # The profiler does not see neighbours' own sockets.
-            by_gloo = communication(lambda: step(model, optimizer, torch.ones(4, 8) * rank))
-            calls.append(bool(by_gloo) or optimizer.traffic() != sent)
+            calls.append(
+                bool(communication(lambda: step(model, optimizer, torch.ones(4, 8) * rank)))
+            )
         else:
             monitor.log(**{"loss": step(model, optimizer, torch.ones(4, 8) * rank), HOSTILE: 1})
     optimizer.finish()

@@ -209,7 +209,7 @@ class Beginning(Struct, frozen=True):
 
 
 class Lease(Struct, frozen=True, array_like=True):
-    """The samples that one of a site's jobs holds, and whether it waits to end with just those."""
+    """The samples that one of a site's jobs holds. Its ``is_last`` lease needs no more rounds."""
 
     job: Count
     held: Samples = []
@@ -217,10 +217,8 @@ class Lease(Struct, frozen=True, array_like=True):
 
 
 class Leases(Struct, frozen=True):
-    """Who is to train on which of a data set's ``total`` samples, beside those that are done."""
+    """Who is to train on which of a data set's samples, beside those that are done."""
 
-    data: str = ""
-    total: Count = 0
     done: Samples = []
     leases: dict[str, Lease] = {}
 
@@ -234,6 +232,7 @@ class Heartbeat(Struct, kw_only=True):
         contributed: the last round that it had a part in.
         ticks: rises while the site is at work, and stands still if only its heartbeat lives.
         has_work: whether its model holds steps that no round has taken up.
+        draws: by the name of a data set, its key and its samples in all epochs.
     """
 
     token: str
@@ -251,6 +250,7 @@ class Heartbeat(Struct, kw_only=True):
     run: str = ""
     ticks: Count = 0
     has_work: bool = False
+    draws: dict[str, tuple[str, Count]] = {}
 
     @property
     def mark(self) -> str:

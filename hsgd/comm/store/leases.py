@@ -7,12 +7,13 @@ records, which refuse a part that repeats one.
 
 from __future__ import annotations
 
+import hashlib
 import math
 from typing import NamedTuple
 
 from hsgd.comm.store import documents
-from hsgd.comm.store.documents import Author, Lease, Leases
-from hsgd.comm.store.presence import PeerTable
+from hsgd.comm.store.documents import Lease, Leases
+from hsgd.comm.store.presence import PeerTable, Presence
 from hsgd.comm.store.store import Store
 from hsgd.errors import MismatchError, SyncError
 from hsgd.schedule import ranges
@@ -54,27 +55,31 @@ class Grant(NamedTuple):
 
 
 class Leasing:
-    """One job's dealings with the table. A lease ends with its site's heartbeat."""
+    """One job's dealings with a data set's table. A lease ends with its site's heartbeat.
 
-    def __init__(self, store: Store, run: str, me: Author, grace: float, table: str) -> None:
-        self._store, self._me, self._grace, self._table = store, me, grace, table
-        self._peers = PeerTable(store, run)
+    Sites that give the same ``name`` mean to share their data.
+    """
+
+    def __init__(self, store: Store, run: str, presence: Presence, grace: float, name: str) -> None:
+        self._store, self._presence, self._me = store, presence, presence.author
+        self._grace, self._name, self._peers = grace, name, PeerTable(store, run)
+        self._has_asked = False
 
     def ask(self, request: Request) -> Grant:
         """Update this site's lease, and try again whenever another site was quicker."""
         store, began = self._store, self._store.clock.now()
-        folder = f"{documents.LEASES}/{self._table}"
+        table_name = hashlib.sha256(request.data.encode()).hexdigest()[:16]
+        if not self._has_asked:
+            self._introduce(request, table_name)
         while True:
-            keys, _ = store.clock.together([lambda: store.keys(folder), self._peers.look])
-            numbered = {at: key for key in keys if (at := documents.lease_of(key)) is not None}
+            numbered, _ = store.clock.together([lambda: self._states(table_name), self._peers.look])
             newest = max(numbered, default=-1)
             table = store.read(numbered[newest], Leases) if numbered else Leases()
             if table is not None:
                 new, grant = self._updated(table, request)
-                if (
-                    new == table
-                    or store.write_once(documents.lease_key(self._table, newest + 1), new) == new
-                ):
+                if new == table:
+                    return grant
+                if self._is_written(table_name, newest + 1, new):
                     # The one before stays, for a site that is just reading it.
                     store.delete([key for at, key in numbered.items() if at < newest])
                     return grant
@@ -82,14 +87,43 @@ class Leasing:
                 raise SyncError(f"this site has got no samples from the store in {waited:.0f} s")
             store.pause(waited, 1.0)
 
+    def _states(self, table_name: str) -> dict[int, str]:
+        keys = self._store.keys(f"{documents.LEASES}/{table_name}")
+        return {at: key for key in keys if (at := documents.lease_of(key)) is not None}
+
+    def _is_written(self, table_name: str, number: int, table: Leases) -> bool:
+        """A put also succeeds if its number was used and removed, which takes two later states."""
+        if self._store.write_once(documents.lease_key(table_name, number), table) != table:
+            return False
+        return max(self._states(table_name), default=number) < number + 2
+
+    def _introduce(self, request: Request, table_name: str) -> None:
+        """Say what this job draws, and refuse to begin with other data than the live sites have.
+
+        Later on, sites may pass from one data set to the next at different times.
+        """
+        draws, own = self._presence.heartbeat.draws, (request.data, request.total)
+        self._presence.announce(draws=draws | {self._name: own})
+        self._has_asked = True
+        if self._name in draws:
+            return
+        self._peers.look()
+        for site, beat in self._peers.heartbeats(self._peers.authors).items():
+            data, total = beat.draws.get(self._name, own)
+            if (data, total) == own or self._peers.is_gone(site, self._grace):
+                continue
+            if data == request.data or not self._states(table_name):
+                raise MismatchError(
+                    f"site {site} draws {total:,} samples of {data}, and site {self._me.site} "
+                    f"{request.total:,} of {request.data}. Give SharedBatches the same data, "
+                    "epochs, shuffle and seed on all sites, or a name of its own to each data set"
+                )
+
     def _updated(self, table: Leases, request: Request) -> tuple[Leases, Grant]:
         me, everything = self._me, [(0, request.total)]
         leases = {site: e for site, e in table.leases.items() if not self._has_ended(site, e)}
-        if (table.data, table.total) != (request.data, request.total):
-            _require_unused(table, request, [site for site in leases if site != me.site], self._me)
-            leases = {}
         # Samples stay in the table as done, since a site that asks may not know of the last round.
-        done = ranges.union(request.trained, table.done if table.data == request.data else ())
+        done = ranges.union(request.trained, table.done)
         own = leases.pop(me.site, Lease(me.job)).held
         if request.keeps is not None:
             own = ranges.without(own, ranges.without(own, request.keeps))
@@ -121,7 +155,7 @@ class Leasing:
         last = (lease.held for lease in leases.values() if lease.is_last)
         is_last = not ranges.without(everything, done, *last)
         grant = Grant(own, len({*leases, me.site}), is_last)
-        return Leases(request.data, request.total, done, leases), grant
+        return Leases(done, leases), grant
 
     def _has_ended(self, site: str, lease: Lease) -> bool:
         if site == self._me.site:
@@ -132,19 +166,8 @@ class Leasing:
         )
 
     def _is_away(self, site: str, should_step: bool) -> bool:
-        """A site need not step while a round is open, or once its lease is the last."""
+        """One that takes no steps is stuck, unless it waits for a round or for the end."""
         peers = self._peers
         if peers.is_gone(site, self._grace) or peers.heartbeats([site])[site].state == "paused":
             return True
         return should_step and not peers.is_stepping(site, self._grace)
-
-
-def _require_unused(table: Leases, request: Request, holders: list[str], me: Author) -> None:
-    """Another data set may follow one that is done, and any site may change the epochs alone."""
-    is_done = ranges.size(table.done) >= table.total or not holders
-    if not is_done:
-        raise MismatchError(
-            f"site {holders[0]} draws {table.total:,} samples of {table.data}, and site {me.site} "
-            f"{request.total:,} of {request.data}. Give SharedBatches the same data, epochs, "
-            "shuffle and seed on all sites, or a name of its own to each data set"
-        )

@@ -140,7 +140,7 @@ class Member:
     def _contribute(self, last: Record | None, contribution: Contribution) -> Closing:
         author, round_ = self.presence.author, next_round(last)
         key = documents.contribution_key(round_, author, contribution.kind)
-        # The listing raises if the store has lost this run, before we could spoil its successor.
+        # The listing raises if the store now holds another run, whose sites ignore this part.
         write = functools.partial(self._store.write, key, contribution)
         self._store.clock.together([write, self.history.snapshot_index])
         if self._closing is None or self._closing.round != round_:

@@ -40,6 +40,33 @@ def test_faults_at_any_operation_leave_one_history(seed):
     assert sum(world.faults[each] for each in FAULTS) > 20
 
 
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("seed", range(24))
+def test_faults_leave_each_sample_in_one_step_and_one_clock(seed):
+    world = World(seed, 0.01, quorum=1 + seed % 2, samples=150)
+
+    def script():
+        for at in range(3):
+            world.keep_running(f"s{at}", 1.0 + at)
+        world.sleep(500)
+        world.rate = 0
+        while max(record.totals.samples for record in world.records.values()) < 150:
+            assert world.now < 3000
+            world.sleep(20)
+
+    world.run(script)
+    assert all(len(each) == 1 for each in world.outcomes.values())
+    for at, record in world.records.items():
+        (model,), totals = world.outcomes[at], record.totals
+        named = [e for start, stop in totals.trained["data"] for e in range(start, stop)]
+        assert sorted(model) == named and totals.samples == len(model)
+        assert sum(site.steps for site in totals.sites.values()) == len(model)
+        if before := world.records.get(at - 1):
+            assert totals.steps - before.totals.steps == max(e.turn_steps for e in record.parts)
+    assert sorted(*world.outcomes[max(world.outcomes)]) == [*range(150)]
+    assert sum(world.faults[each] for each in FAULTS) > 5
+
+
 def waits_with(disturb, rounds_for=60):
     """How much longer than usual each round takes, with three sites."""
     world = World(0)

@@ -16,9 +16,12 @@ from hsgd.comm.store import documents, history
 from hsgd.comm.store.bucket import Damaged, Unreachable
 from hsgd.comm.store.closing import Terms
 from hsgd.comm.store.documents import Contribution, File, Heartbeat, RunSpec, Snapshot, next_round
+from hsgd.comm.store.leases import Leasing, Request
 from hsgd.comm.store.member import Member
 from hsgd.comm.store.presence import beat_for
 from hsgd.comm.store.store import Store
+from hsgd.comm.store.totals import totals_after
+from hsgd.schedule import ranges
 
 GRACE, TIMEOUT = 8.0, 400.0
 FAULTS = "dies before", "dies after", "lost reply", "duplicate", "delay", "freeze", "outage"
@@ -31,7 +34,8 @@ class Died(BaseException):
 class World:
     """One thread runs at a time, in the order of their virtual waking."""
 
-    def __init__(self, seed, rate=0.0, quorum=2):
+    def __init__(self, seed, rate=0.0, quorum=2, samples=None):
+        self.samples, self.records = samples, {}
         self.random, self.rate, self.quorum = random.Random(seed), rate, quorum
         self.now = self.away_until = 0.0
         self.objects, self.faults, self.errors, self.jobs = {}, Counter(), [], []
@@ -73,7 +77,7 @@ class World:
 
     def keep_running(self, name, period=2.0):
         """Restarts it whenever it ends."""
-        job = Job(self, name, period)
+        job = (Job if self.samples is None else SamplingJob)(self, name, period)
         self.spawn(job.live, self.random.uniform(0, 2 * GRACE) * bool(self.now))
         return job
 
@@ -91,7 +95,7 @@ class World:
 
 
 class Job:
-    """Its own clock, which is hours off; its bucket; and the protocol's cargo."""
+    """Its own clock, which is hours off; its bucket; and a round's payload."""
 
     def __init__(self, world, name, period):
         self.world, self.name, self.period = world, name, period
@@ -227,6 +231,7 @@ class Job:
     def _settled(self):
         if self.last is not None:
             self.world.outcomes.setdefault(self.last.round, set()).add(tuple(self.applied))
+            self.world.records[self.last.round] = self.last
             self.world.closed_at.setdefault(self.last.round, self.world.now)
 
     def join(self):
@@ -245,16 +250,21 @@ class Job:
             self.join()
             while True:
                 self.sleep(self.period)
-                self.pending = [*self.pending, next(self.world.numbers)]
+                self._train()
                 self._round()
                 self._settled()
         except (SyncError, MismatchError) as error:
             self.world.faults[f"error: {str(error)[:24]}"] += 1
             self.die()
 
+    def _train(self):
+        self.pending = [*self.pending, next(self.world.numbers)]
+
+    def _contribution(self, **more):
+        return Contribution(site=self.name, token=self.token, kind="change", weight=1.0, **more)
+
     def _round(self):
-        contribution = Contribution(site=self.name, token=self.token, kind="change", weight=1.0)
-        record = self.member.exchange(self.last, contribution, self)
+        record = self.member.exchange(self.last, self._contribution(), self)
         if record is None or record.part_of(self.name):
             self.pending = []
         if record is not None and any(each.token == self.token for each in record.parts):
@@ -265,3 +275,27 @@ class Job:
                     self.member.publish(record, lambda: self._written(*state), 2)
                 return
         self.member.catch_up(self.last, True, self._load, self._replay)
+
+
+class SamplingJob(Job):
+    """Its "model" is the list of the samples that it has leased and trained on, one in a step."""
+
+    def join(self):
+        super().join()
+        run = self.member.history.run.id
+        self.leasing = Leasing(self.store, run, self.member.presence, GRACE, "shared")
+
+    def _train(self):
+        if set(self.pending) & set(self.applied):  # The others have taken its samples over.
+            self.pending = []
+        committed = totals_after(self.last).trained.get("data", [])
+        request = Request("data", self.world.samples, committed, int(self.period), 1)
+        held = self.leasing.ask(request).held
+        free = {e for start, stop in held for e in range(start, stop)} - {*self.pending}
+        self.turn = sorted(free)[: int(self.period)]
+        self.pending = self.pending + self.turn
+
+    def _contribution(self):
+        trained = {"data": ranges.union([(each, each + 1) for each in self.pending])}
+        counts = {"turn_steps": len(self.turn), "new_steps": len(self.pending)}
+        return super()._contribution(trained=trained, **counts)
