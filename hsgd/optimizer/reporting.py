@@ -27,7 +27,7 @@ class StepReporter(Observer):
         self._member, self._pace = exchange.site.member, Pace(engine)
         self._pace.restart(ignoring=1)
         self._first_rate = self._rate("initial_lr") or self._rate("lr")
-        self._hook = None
+        self._hook, self._is_timed = None, False
         if model is not None:
             self._hook = model.register_forward_pre_hook(_FirstInputs(self), with_kwargs=True)
         self.on_new_levels()
@@ -44,10 +44,10 @@ class StepReporter(Observer):
             self._hook = None
         self._pace.on_step()
         if self._pace.steps >= _STEPS_TO_TIME:
-            standing.step_seconds = self._pace.seconds()
+            standing.step_seconds, self._is_timed = self._pace.seconds(), True
             self._pace.restart(ignoring=0)
-        elif standing.tally.current.steps + 1 == self._run.turn.due - self._run.turn.began:
-            standing.step_seconds = standing.step_seconds or self._pace.seconds()
+        elif not self._is_timed:
+            standing.step_seconds = self._pace.seconds() or standing.step_seconds
         standing.rates = self._first_rate, standing.rates[1] if standing.rates else rate, rate
         standing.note_step()
 
