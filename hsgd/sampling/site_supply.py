@@ -111,8 +111,8 @@ class SiteSupply:
         work.samples += ranges.size(places)
 
     def release(self) -> None:
-        # The others wait for samples that no record has yet, unless they hear that this is the end.
-        if self._pending or self._free([]) or self._unheard:
+        # Even a lease that is used up must be marked, or idle sites would take its samples over.
+        if self._pending or self._grant.held:
             self._ask(0, keeps=self._unheard, is_idle=True)
             self._collect()
         self._confirmed_at = None
