@@ -63,15 +63,23 @@ def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in whole])
 
 
+def showing_neighbours():
+    """Let torch's profiler see this thread's messages to neighbours, which bypass gloo."""
+    send = SharedMemory.send_short
+
+    def shown(*arguments):
+        with torch.profiler.record_function("neighbour"):
+            send(*arguments)
+
+    return mock.patch.object(SharedMemory, "send_short", shown)
+
+
 def communication(action):
     """The names of the gloo calls that ``action`` makes, and of its messages to neighbours."""
-    spy = mock.patch.object(
-        SharedMemory, "send_short", autospec=True, side_effect=SharedMemory.send_short
-    )
-    with torch.autograd.profiler.profile() as profile, spy as short:
+    with showing_neighbours(), torch.autograd.profiler.profile() as profile:
         action()
-    calls = [event.name for event in profile.function_events if event.name.startswith("gloo:")]
-    return calls + ["neighbour"] * short.call_count
+    names = (event.name for event in profile.function_events)
+    return [name for name in names if name.startswith(("gloo:", "neighbour"))]
 
 
 def outcome(action):

@@ -120,3 +120,8 @@ def on_two_ranks(group):
 
 def test_back_ends_and_shards(ranks):
     assert ranks(2, on_two_ranks) == [(2, True, "gloo")] * 2
+
+
+def test_writes_to_a_tensor_are_counted():
+    before = _torch.writes_to(x := torch.zeros(1))
+    assert _torch.writes_to(x) == before < _torch.writes_to(x.add_(1))

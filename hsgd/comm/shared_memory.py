@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import socket
 import struct
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -106,11 +107,7 @@ class SharedMemory:
                 self.send_short(peer, _NOTICE.pack(True, slot))
 
     def drain(self) -> None:
-        """Send all receipts and collect all but one, so that a worker may exit after its round.
-
-        Closing a socket with unread packets makes the peer lose its own unread ones. That does no
-        harm after the last receipt, which shows that the peer has read all our messages.
-        """
+        """Send all receipts and collect all but one, so that a worker may exit after its round."""
         self.release()
         while len(self._awaited) > 1:
             try:
@@ -149,7 +146,7 @@ class SharedMemory:
 
     def _listen(self, peer: int) -> None:
         try:
-            packet = self._neighbourhood.sockets[peer].recv(_LONGEST_PACKET)
+            packet = _next_packet(self._neighbourhood.sockets[peer])
             if len(packet) > _NOTICE.size:
                 self._short[peer].append(packet)
                 return
@@ -161,3 +158,11 @@ class SharedMemory:
         else:
             self._announced[peer] += 1
             self._arrived[peer, self._announced[peer]] = slot
+
+
+def _next_packet(connection: socket.socket) -> bytes:
+    """A peer that exits with a receipt unread resets the socket, but what it has sent is kept."""
+    try:
+        return connection.recv(_LONGEST_PACKET)
+    except ConnectionResetError:
+        return connection.recv(_LONGEST_PACKET)

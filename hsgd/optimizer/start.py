@@ -67,6 +67,8 @@ class Start(Observer):
         has_gradients = any(each.grad is not None for each in self._replica.listed())
         steps_by_hand = self._is_stepping and not (is_written or has_gradients)
         has_loaded = not steps_by_hand and expected not in (None, state.checksum())
+        engine.context.refresh()  # Non-finite weights are left for the first round to report.
+        has_loaded = has_loaded and not engine.context.payload.nonfinite_rows()
         heard = exchange.site.dispatch.gather([is_written or has_loaded, has_loaded], 0)
         is_written, has_loaded = map(any, zip(*heard, strict=True))
         with engine.precisely(), torch.no_grad():

@@ -68,15 +68,13 @@ class SiteSupply:
 
     @property
     def trained(self) -> float:
-        """The others are taken to have kept their pace since the last record."""
+        """Each turn is taken to add as many as the last round did, so all sites guess alike."""
         heard, unheard = self._standing.heard, ranges.size(self._unheard)
         parts = heard.parts if heard else []
-        counts = {part.token: ranges.size(part.trained.get(self._key, ())) for part in parts}
-        others = float((self._grant.sites - 1) * unheard)
-        if own := counts.pop(self._site.token, 0):
-            # No record lags by more than two turns, which bounds the guess after a short one.
-            others = min(unheard / own, 2) * sum(counts.values())
-        return ranges.size(self._committed) + unheard + others
+        in_round = sum(ranges.size(part.trained.get(self._key, ())) for part in parts)
+        turns = unheard / (self._unit * self._turn_length)
+        guess = turns * in_round if in_round else unheard * self._grant.sites
+        return ranges.size(self._committed) + guess
 
     @property
     def is_sole(self) -> bool:
@@ -88,9 +86,7 @@ class SiteSupply:
         if engine.has_ended:
             return []
         self._confirm()
-        turn = (
-            engine.context.elastic.turn_length(engine.hierarchy.everyone.interval) + 2
-        ) * self._unit
+        turn = (self._turn_length + 2) * self._unit
         if ranges.size(self._free(dealt)) < turn and not (self._pending or self._is_used_up):
             self._ask(turn)
         while self._pending and ranges.size(self._free(dealt)) < 2 * self._unit:
@@ -122,6 +118,10 @@ class SiteSupply:
 
     def load_state(self, entries: dict[str, Any]) -> None:
         pass
+
+    @property
+    def _turn_length(self) -> int:
+        return self._standing.pacer.turn_length(self._engine.hierarchy.everyone.interval)
 
     @property
     def _committed(self) -> Ranges:

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import time
 from datetime import timedelta
 from unittest import mock
@@ -17,6 +18,7 @@ from hsgd import Level, SyncError, TransportOptions
 from hsgd.comm import keepalive
 from hsgd.comm.connection import Connection
 from hsgd.comm.pacing import Pacing, lag_for
+from hsgd.comm.shared_memory import PeerLost, SharedMemory
 from hsgd.launch import LocalWorkers
 from hsgd.schedule.numbers import Form
 from tests.helpers import outcome, parameter, push, wrap
@@ -165,3 +167,15 @@ def test_a_long_link_is_primed_once_and_the_means_stay_right(ranks, compress):
         assert values == [18.0]
         assert measuring[1] == 0 < measuring[2] == measuring[-1]
     assert max(measuring[-1] for _, measuring in results) > 4 * 640 * 2
+
+
+def test_a_neighbours_last_message_outlives_its_exit():
+    own, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with own, theirs:
+        memory = SharedMemory(mock.Mock(sockets={1: own}))
+        memory.send_short(1, b"a message that it never reads")
+        theirs.send(message := b"the last that it has sent")
+        theirs.close()
+        assert memory.receive_short(1) == message
+        with pytest.raises(PeerLost):
+            memory.receive_short(1)

@@ -66,33 +66,6 @@ def plain_loop(precision):
     return mean, flat(model.parameters())
 
 
-class Watch:
-    """Which updates were followed by a gloo call before the next one ended; what evaluation saw."""
-
-    def __init__(self):
-        self.evaluated, self._profile = [], torch.autograd.profiler.profile()
-
-    def __enter__(self):
-        self._profile.__enter__()
-        return self
-
-    def __exit__(self, *error):
-        self._profile.__exit__(*error)
-
-    def update_ended(self, step):
-        with torch.profiler.record_function(f"update {step}"):
-            pass
-
-    def talking(self):
-        step, found = 1, set()
-        for event in sorted(self._profile.function_events, key=lambda e: e.time_range.start):
-            if event.name.startswith("update "):
-                step = int(event.name.split()[1]) + 1
-            elif event.name.startswith(("gloo:", "c10d::")):
-                found.add(step)
-        return found
-
-
 def with_lightning(folder, precision, resume, watch):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint

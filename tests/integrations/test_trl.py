@@ -9,8 +9,7 @@ import torch
 import hsgd
 from tests.commands import ROOT
 from tests.helpers import as_under_torchrun, flat
-from tests.integrations.test_trainers import Watch
-from tests.integrations.trainer_jobs import tiny_gpt
+from tests.integrations.trainer_jobs import Watch, tiny_gpt
 
 
 @contextlib.contextmanager
@@ -61,7 +60,7 @@ def run_the_manuals_code(folder):
 
 def test_a_step_with_no_round_makes_no_collective_call(pair, tmp_path):
     (talking, logs, first), (*_, second) = pair(as_under_torchrun, run_the_manuals_code, tmp_path)
-    assert 1 in talking and not talking & {2, 3, 4, 6, 7, 8, 9, 11}
+    assert talking & {*range(2, 12)} == {5, 10}
     assert logs[11]["loss"] < logs[0]["loss"] and logs[11]["num_tokens"] == 12 * 2 * 4
     assert torch.equal(first, second)
 

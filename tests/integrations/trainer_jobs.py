@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn, optim
 from torch.utils.data import DataLoader
 
-from tests.helpers import flat
+from tests.helpers import flat, showing_neighbours
 
 QUIET = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
 
@@ -85,3 +85,33 @@ def tiny_gpt(vocabulary=300):
     torch.manual_seed(0)
     sizes = {"vocab_size": vocabulary, "n_positions": 64, "bos_token_id": 0, "eos_token_id": 0}
     return GPT2LMHeadModel(GPT2Config(n_embd=64, n_layer=2, n_head=2, **sizes))
+
+
+class Watch:
+    """Which updates were followed by a message before the next one ended; what evaluation saw."""
+
+    def __init__(self):
+        self.evaluated, self._profile = [], torch.autograd.profiler.profile()
+
+    def __enter__(self):
+        self._neighbours = showing_neighbours()
+        self._neighbours.start()
+        self._profile.__enter__()
+        return self
+
+    def __exit__(self, *error):
+        self._profile.__exit__(*error)
+        self._neighbours.stop()
+
+    def update_ended(self, step):
+        with torch.profiler.record_function(f"update {step}"):
+            pass
+
+    def talking(self):
+        step, found = 1, set()
+        for event in sorted(self._profile.function_events, key=lambda e: e.time_range.start):
+            if event.name.startswith("update "):
+                step = int(event.name.split()[1]) + 1
+            elif event.name.startswith(("gloo:", "c10d::", "neighbour")):
+                found.add(step)
+        return found

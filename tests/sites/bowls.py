@@ -1,5 +1,6 @@
 """A site whose model is one number, so that a test can say exactly what it should hold."""
 
+import contextlib
 import json
 import time
 from datetime import timedelta
@@ -67,4 +68,8 @@ class Site:
 
 def records(store):
     """Read the records that are still in a folder, oldest first."""
-    return [json.loads(each.read_text()) for each in sorted(store.glob("rounds/*/record.json"))]
+    found = []
+    for each in sorted(store.glob("rounds/*/record.json")):
+        with contextlib.suppress(FileNotFoundError):  # Old ones are removed in the background.
+            found.append(json.loads(each.read_text()))
+    return found

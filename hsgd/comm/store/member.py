@@ -58,6 +58,7 @@ class Member:
         if self.presence.heartbeat.state != "joining":
             self.presence.announce(state="joining")
         last = self.history.follow(last, has_state, load, replay)
+        self._note_end(last)
         returns = self.presence.heartbeat.returns + 1
         self.presence.announce(state="training", round=next_round(last), returns=returns)
         return last
@@ -170,6 +171,7 @@ class Member:
         if unreadable:  # Catching up will find a way round it, or say why not.
             _log.warning("round %d cannot be read: %s", record.round, unreadable)
             return None
+        self._note_end(record)
         if contribution.abstains and applies:
             self.presence.note(round=record.round + 1)
         elif applies:
@@ -177,6 +179,11 @@ class Member:
         else:  # With overlap it catches up only later, and is not to be waited for meanwhile.
             self.presence.announce(state="joining", missed=self.presence.heartbeat.missed + 1)
         return record
+
+    def _note_end(self, record: Record | None) -> None:
+        """Work from before the run's end must not look as if this site had gone on after it."""
+        if record is not None and record.kind == "model":
+            self.presence.note(has_work=False)
 
     def _is_removed(self, closing: Closing) -> bool:
         """Look now and then, or a site that has slept would wait for a round that is long over."""
