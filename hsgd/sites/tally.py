@@ -71,5 +71,5 @@ class Tally:
 
     def clear(self) -> None:
         """The model no longer holds any of this work."""
-        self.commit(None)
-        self.current = Work()
+        self.current, self.offered, self.turn_steps = Work(), Work(), 0
+        self.by_fragment = [Work() for _ in self.by_fragment]

@@ -13,6 +13,7 @@ from torch import nn
 import hsgd
 from hsgd import Level
 from tests.helpers import as_under_torchrun, flat, nesterov, wrap
+from tests.integrations.trainer_jobs import Watch
 
 LEVELS = [Level(4, outer_optimizer=nesterov(), compress="int8", overlap_steps=1)]
 UPDATES, ACCUMULATE, CLIP, SAVED_AT = 11, 2, 0.5, 4
