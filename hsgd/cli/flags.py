@@ -50,6 +50,8 @@ def build_parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_flags(functools.partial(_section, command))
+        if name not in ("check", "schedule"):
+            _store_access(_section(command, "access to a store"))
     return parser
 
 
@@ -61,6 +63,11 @@ def _section(command: argparse.ArgumentParser, title: str) -> Callable[..., obje
         return group.add_argument(*names, help=help + suffix, **options)
 
     return add
+
+
+def _store_access(add: Callable[..., object]) -> None:
+    add("--store-option", action="append", type=_option, metavar="NAME=VALUE",
+        help="for obstore, as in endpoint=https://minio.example; give it for each")  # fmt: skip
 
 
 def _status(section: _Section) -> None:
@@ -263,6 +270,13 @@ def _entry(text: str) -> tuple[str, int]:
     if not axis or not index.removeprefix("-").isdecimal():
         raise argparse.ArgumentTypeError(f"expected AXIS=INDEX, as in number=0, got {text!r}")
     return axis, int(index)
+
+
+def _option(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not (name and has_value):  # The text may be a secret, so it is not repeated.
+        raise argparse.ArgumentTypeError("expected NAME=VALUE")
+    return name, value
 
 
 def _groups(text: str) -> int | str:

@@ -15,6 +15,7 @@ from hsgd.claims import Claim, Claimed, claim
 from hsgd.cli.flags import UsageError
 from hsgd.cli.inputs import open_cube
 from hsgd.cli.levels import levels_from
+from hsgd.cli.store_access import address_from
 from hsgd.cli.tasks import TASKS
 from hsgd.data import scenes
 from hsgd.power.pauses import site_in
@@ -22,7 +23,7 @@ from hsgd.power.timetable import Timetable
 from hsgd.prediction.model_file import Contents
 from hsgd.rules.storage import Storage
 from hsgd.schedule.hierarchy import Hierarchy
-from hsgd.sites.settings import Sites, open_store, require_extra
+from hsgd.sites.settings import Sites, require_extra
 from hsgd.telemetry.log import log_name
 
 LOG_NAME = log_name(0)
@@ -60,7 +61,7 @@ def is_requeued(flags: Namespace) -> bool:
             before = json.loads(log.readline())["flags"]
         if (before["store"], before["site"]) != (flags.store, flags.site):
             return False
-        return open_store(flags.store, {}, flags.timeout).size(RUN) > 0
+        return address_from(flags, flags.store).open(flags.timeout).size(RUN) > 0
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -68,7 +69,15 @@ def is_requeued(flags: Namespace) -> bool:
 def sites_from(flags: Namespace) -> Sites | None:
     if flags.store is None:
         return None
-    return Sites(flags.store, flags.site, quorum=flags.quorum, grace=timedelta(seconds=flags.grace))
+    address, grace = address_from(flags, flags.store), timedelta(seconds=flags.grace)
+    return Sites(
+        address.store,
+        flags.site,
+        quorum=flags.quorum,
+        grace=grace,
+        store_options=address.options,
+        key=address.key,
+    )
 
 
 def resolve_hierarchy(flags: Namespace, world_size: int | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hsgd.errors import SyncError, require_int
-from hsgd.sites.settings import open_store
+from hsgd.sites.settings import Address
 
 _SECONDS = 60.0
 
@@ -19,8 +19,14 @@ class Run:
         store_options: as for ``Sites``.
     """
 
-    def __init__(self, store: Any, *, store_options: Mapping[str, Any] | None = None) -> None:
-        self._store = open_store(store, store_options or {}, _SECONDS, create=False)
+    def __init__(
+        self,
+        store: Any,
+        *,
+        store_options: Mapping[str, Any] | None = None,
+        key: str | None = None,
+    ) -> None:
+        self._store = Address(store, store_options or {}, key).open(_SECONDS, create=False)
         from hsgd.comm.store.history import History, read_run
 
         if (run := read_run(self._store)) is None:

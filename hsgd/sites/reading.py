@@ -20,7 +20,7 @@ from hsgd.rules.description import replaying_level
 from hsgd.rules.storage import HOST
 from hsgd.schedule.level import Level
 from hsgd.sites import tensor_io
-from hsgd.sites.settings import Sites, open_store
+from hsgd.sites.settings import Address, Sites
 from hsgd.sites.state import SharedState
 from hsgd.sites.tensor_io import ShardBox
 
@@ -28,9 +28,10 @@ _TIMEOUT = 600.0
 
 
 def open_run(where: Any, timeout: float = _TIMEOUT) -> tuple[Store, RunSpec]:
-    """Open the run at an address, or that of a ``Sites``, without joining it."""
-    address = (where.store, where.store_options) if isinstance(where, Sites) else (where, {})
-    store = open_store(*address, min(timeout, 20.0), create=False)  # A wrong address shows soon.
+    """Open the run at a URL, an ``Address`` or that of a ``Sites``, without joining it."""
+    where = where.address if isinstance(where, Sites) else where
+    address = where if isinstance(where, Address) else Address(where)
+    store = address.open(min(timeout, 20.0), create=False)  # A wrong address shows soon.
     if (run := read_run(store)) is None:
         raise NoCheckpoint("the store holds no run: it has no run.json")
     store.timeout = timeout

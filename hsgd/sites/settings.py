@@ -18,6 +18,27 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Address:
+    """Where a run's store is, and what it takes to open it. See ``Sites`` for the three."""
+
+    store: Any = field(repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    key: str | None = field(default=None, repr=False)
+
+    def open(self, timeout: float, create: bool = True) -> Store:
+        """Connect to the store. A folder that is missing is made, if it may ``create`` one."""
+        require_extra()
+        from hsgd.comm.store.bucket import ObjectBucket
+        from hsgd.comm.store.store import Store
+
+        try:
+            bucket = ObjectBucket(checked_address(self.store), self.options, timeout, create)
+            return Store(bucket, timeout)
+        except OSError as error:
+            raise SyncError(f"the store cannot be opened: {error}") from None
+
+
+@dataclass(frozen=True)
 class Sites:
     """For ``HSGD(sites=...)``: its last level spans separate jobs, which meet in an object store.
 
@@ -45,6 +66,12 @@ class Sites:
     stale_after: int = 4
     snapshot_after: float = 1.0
     store_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    key: str | None = field(default=None, repr=False)
+
+    @property
+    def address(self) -> Address:
+        """The store, with its options and its key."""
+        return Address(self.store, self.store_options, self.key)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "store", checked_address(self.store))
@@ -85,20 +112,6 @@ def checked_address(store: Any) -> Any:
     if "://" in store and re.search(r"[?#]|://[^/]*:[^/]*@", store):
         raise ValueError("a store's URL may hold no password and no query: use store_options")
     return store
-
-
-def open_store(
-    store: Any, options: Mapping[str, Any], timeout: float, create: bool = True
-) -> Store:
-    """Connect to a store. A folder that is missing is made, if it may ``create`` one."""
-    require_extra()
-    from hsgd.comm.store.bucket import ObjectBucket
-    from hsgd.comm.store.store import Store
-
-    try:
-        return Store(ObjectBucket(checked_address(store), options, timeout, create), timeout)
-    except OSError as error:
-        raise SyncError(f"the store cannot be opened: {error}") from None
 
 
 def require_extra() -> None:

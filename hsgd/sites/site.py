@@ -22,7 +22,7 @@ from hsgd.comm.store.member import Member
 from hsgd.errors import SyncError
 from hsgd.sites import tensor_io
 from hsgd.sites.dispatch import LeaderDispatch
-from hsgd.sites.settings import Sites, open_store
+from hsgd.sites.settings import Sites
 from hsgd.sites.tensor_io import Item
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Site:
         connections = [Connection(group, _TIMEOUTS * timeout) for group in groups]
         self.dispatch = LeaderDispatch(ControlGroup(connections, place))
         self.store, ranks = on_all(
-            lambda: open_store(settings.store, settings.store_options, timeout.total_seconds()),
+            lambda: settings.address.open(timeout.total_seconds()),
             lambda report: self.dispatch.gather(report, 0),
             lambda rank, reason: SyncError(f"rank {rank}: {reason}", step=0),
             lambda _: [place, secrets.token_hex(8)],

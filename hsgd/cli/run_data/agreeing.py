@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hsgd.cli.run_data import fit, stored
+from hsgd.cli.store_access import address_from
 from hsgd.cli.tasks import TASKS
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.history import read_run
@@ -19,7 +20,6 @@ from hsgd.data.cube import Cube
 from hsgd.data.errors import DataError
 from hsgd.errors import SyncError
 from hsgd.prediction.model_file import Contents
-from hsgd.sites.settings import open_store
 
 #: Releases before the run's normalisation wrote only this.
 _RELEASED_KEY = "train.json"
@@ -30,7 +30,8 @@ def agree_on_data(flags: Namespace, cube: Cube) -> Contents:
 
     It comes before the site joins, so a site that is refused has written nothing to a run.
     """
-    store, cache = open_store(flags.store, {}, flags.timeout), flags.cache or default_folder()
+    store = address_from(flags, flags.store).open(flags.timeout)
+    cache = flags.cache or default_folder()
     try:
         document = stored.read(store) or _offer(store, flags, cube, cache)
         run = stored.described(store, document)
