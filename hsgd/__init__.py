@@ -24,7 +24,7 @@ from hsgd.power.pauses import Pauses
 from hsgd.power.scheduling import PlannedHours, SiteForecast, plan_hours
 from hsgd.power.timetable import Timetable
 from hsgd.prediction.model import TrainedModel, load_model
-from hsgd.run.control import Run
+from hsgd.run.run import Run
 from hsgd.sampling.batches import SharedBatches
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level

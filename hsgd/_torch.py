@@ -126,6 +126,11 @@ def hooks_of(optimizer: optim.Optimizer, call: str, when: str) -> dict[int, Any]
     return own[name] if name in own else own.setdefault(name, OrderedDict())
 
 
+def take_initial_step(scheduler: optim.lr_scheduler.LRScheduler) -> None:
+    """Step a scheduler as its constructor does, which sets the first rate and scales nothing."""
+    scheduler._initial_step()
+
+
 def note_stepped(optimizer: optim.Optimizer) -> None:
     """For one that is stepped by proxy, whose scheduler would warn that no step was taken."""
     vars(optimizer)["_opt_called"] = True

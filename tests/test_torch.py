@@ -19,6 +19,13 @@ def test_no_other_module_reaches_into_torch():
     assert [each.name for each in sources if private.search(each.read_text())] == []
 
 
+def test_an_initial_step_keeps_the_rate():
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD([torch.ones(1)], 1.0), 0.5)
+    scheduler.last_epoch = -1
+    _torch.take_initial_step(scheduler)
+    assert (scheduler.last_epoch, scheduler.get_last_lr()) == (0, [1.0])
+
+
 def test_trees():
     leaves, shape = _torch.tree_flatten(tree := {"a": (1, [2.0])})
     assert leaves == _torch.tree_leaves(tree) == [1, 2]

@@ -17,6 +17,12 @@ from hsgd.planning.workload import INNER
 from hsgd.schedule.level import CODEC_NAMES
 
 _Section = Callable[[str], Callable[..., object]]
+#: What `hsgd run` can do, and the argument that each takes.
+RUN_VERBS = (
+    dict.fromkeys(["pause", "resume", "stop", "reopen", "history", "kept"], "")
+    | dict.fromkeys(["evict", "admit", "trust"], "NAME")
+    | {"keep": "[ROUND]", "release": "ROUND", "rewind": "ROUND", "quorum": "SITES"}
+)
 
 
 class UsageError(ValueError):
@@ -43,7 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("train", _train, "Train a many-channel vision transformer, here or under torchrun."),
         ("predict", _predict, "Write a trained model's forecasts, classes or reconstructions."),
         ("check", _check, "Verify rounds and a checkpoint on a cluster, and print its links."),
-        ("status", _status, "Show the round and the sites of a run in an object store."),
+        ("status", _status, "Show a run's progress and its sites. Exits with 3 if it has stalled."),
+        ("run", _run, "Pause, stop, rewind or otherwise steer a run in an object store."),
         ("report", _report, "Draw the logs of one or more runs on one HTML page."),
         ("plan", _plan, "Choose levels, from a run's logs or from a cluster's stated figures."),
         ("schedule", _schedule, "Choose each site's hours, by forecasts of carbon or price."),
@@ -74,6 +81,16 @@ def _status(section: _Section) -> None:
     add = section("the run")
     add("store", help="its URL or folder")
     add("--watch", type=_not_negative, metavar="SECONDS", help="for heartbeats (default: two)")
+    add("--json", action="store_true", help="one object on one line")
+    add("--follow", action="store_true", help="show each change, until the run ends or stalls")
+    add("--every", type=_positive, default=2, metavar="SECONDS", help="between two looks")
+
+
+def _run(section: _Section) -> None:
+    add, verbs = section("the run"), (" ".join(each).strip() for each in RUN_VERBS.items())
+    add("store", help="its URL or folder")
+    add("verb", choices=RUN_VERBS, metavar="VERB", help=", ".join(verbs))
+    add("argument", nargs="?", help="the verb's")
 
 
 def _check(section: _Section) -> None:

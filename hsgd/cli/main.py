@@ -16,6 +16,7 @@ from hsgd.cli.predict import predict
 from hsgd.cli.report import write_report
 from hsgd.cli.schedule import print_schedule
 from hsgd.cli.status import print_status
+from hsgd.cli.steering import steer
 from hsgd.cli.train import train
 from hsgd.data.errors import DataError
 from hsgd.errors import CheckpointError, SyncError
@@ -24,7 +25,7 @@ from hsgd.launch import WorkerFailed
 _SIMPLE = {
     "report": write_report,
     "plan": print_plan,
-    "status": print_status,
+    "run": steer,
     "predict": predict,
     "schedule": print_schedule,
 }
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags = build_parser().parse_args(argv)
         if flags.command == "check":
             return 0 if _check(flags) else 1
+        if flags.command == "status":
+            return print_status(flags)
         if flags.command != "train":
             _SIMPLE[flags.command](flags)
         elif not _train(flags):

@@ -2,86 +2,81 @@
 
 from __future__ import annotations
 
+import json
 import time
 from argparse import Namespace
+from dataclasses import asdict
+from datetime import timedelta
 
-from hsgd.cli.flags import UsageError
-from hsgd.sites.settings import require_extra
+from hsgd.cli.steering import order_line
+from hsgd.cli.store_access import run_from
+from hsgd.run.facts import PastOrder, SiteStatus, Status
 
-_COLUMNS = (
-    "site",
-    "state",
-    "last round",
-    "missed",
-    "weight",
-    "workers",
-    "period",
-    "steps/s",
-    "late, s",
-    "steps",
-)
+#: The exit status for a run that has stalled. Errors have 1 and 2.
+STALLED = 3
+_COLUMNS = "site|state|last round|missed|weight|workers|period|steps/s|late, s|steps"
+_SHOWN_ORDERS = 5
 
 
-def print_status(flags: Namespace) -> None:
-    try:
-        require_extra()
-        print(_status(flags.store, flags.watch))
-    except (ImportError, ValueError) as error:
-        raise UsageError(str(error)) from None
+def print_status(flags: Namespace) -> int:
+    """With ``--follow``, print each change until the run has ended or stalled."""
+    run, shown = run_from(flags, flags.store), None
+    watch: timedelta | None = timedelta(seconds=60 if flags.watch is None else flags.watch)
+    while True:
+        status = run.status(watch)
+        states = {name: site.state == "silent" for name, site in status.sites.items()}
+        if (news := (status.round, status.state, status.pending, states)) != shown:
+            figures, orders = dict[str, float](), run.history()
+            text = _as_json if flags.json else _as_text
+            print(text(status, figures, orders), flush=True)
+        if not flags.follow or status.stalled or status.state in ("finished", "stopped"):
+            return STALLED if status.stalled else 0
+        shown, watch = news, None
+        time.sleep(flags.every)
 
 
-def _status(address: str, watch: float | None) -> str:
-    from hsgd.comm.store.documents import next_round, turns_after
-    from hsgd.comm.store.history import History
-    from hsgd.comm.store.presence import PeerTable
-    from hsgd.sites.reading import open_run
+def _as_json(status: Status, figures: dict[str, float], orders: list[PastOrder]) -> str:
+    history = [asdict(order) | {"time": order.time.isoformat()} for order in orders]
+    logged = {"loss": figures.get("loss"), "metrics": figures}
+    return json.dumps(asdict(status) | logged | {"history": history})
 
-    store, run = open_run(address, 30.0)
-    peers, began = PeerTable(store, run.id), time.monotonic()
-    peers.look()
-    first = peers.heartbeats(peers.authors)
-    # Clocks may differ, so the only way to know that a site is alive is to see it beat.
-    silent = {site for site, heartbeat in first.items() if heartbeat.state != "left"}
-    limit = (
-        2 * max((first[site].beat_seconds for site in silent), default=0)
-        if watch is None
-        else watch
-    )
-    while silent and time.monotonic() - began < limit:
-        time.sleep(min(limit / 8, 0.5))
-        peers.look()
-        silent = {
-            site for site, heartbeat in peers.heartbeats(silent).items() if heartbeat == first[site]
-        }
-    last = History(store, run).follow(None, False, lambda _: None, lambda _: None)
-    # A record of format 1 has no totals.
-    rows, totals = [_COLUMNS], last.totals if last else None
-    for site, heartbeat in sorted(peers.heartbeats(peers.authors).items()):
-        late = last.lateness.get(site) if last else None
-        contributed = last.round if last and late is not None else heartbeat.contributed
-        figures = heartbeat.missed, f"{heartbeat.weight:g}", heartbeat.workers, heartbeat.period
-        rows.append(
-            (
-                site,
-                "silent" if site in silent and limit else heartbeat.state,
-                "-" if contributed is None else str(contributed),
-                *map(str, figures),
-                f"{1 / heartbeat.step_seconds:.3g}" if heartbeat.step_seconds else "-",
-                "-" if late is None else f"{late:.2f}",
-                f"{totals.sites[site].steps:,}" if totals and site in totals.sites else "-",
-            )  # type: ignore[arg-type]
-        )
+
+def _as_text(status: Status, figures: dict[str, float], orders: list[PastOrder]) -> str:
+    ended = ", and the sites have finished" if status.state == "finished" else ""
+    samples = f", on {status.samples:,} samples" if status.samples else ""
+    taken = f" The run has taken {status.steps:,} steps{samples}." if status.steps else ""
+    state = [f"It has stalled: {status.stalled}" if status.stalled else f"It is {status.state}"]
+    if status.progress is not None:
+        state.append(f"{status.progress:.1%} done")
+    if status.seconds_left is not None:
+        state.append(f"about {timedelta(seconds=round(status.seconds_left))} left")
+    state += [f"{_printable(name)} {value:.4g}" for name, value in figures.items()]
+    rows = [_COLUMNS.split("|")]
+    rows += [[name, *_row(site)] for name, site in status.sites.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    ended = ", and the sites have finished" if last and last.kind == "model" else ""
-    done = f"{turns_after(last):,} rounds are done{ended}"
-    samples = f", on {totals.samples:,} samples" if totals and totals.samples else ""
-    taken = f" The run has taken {totals.steps:,} steps{samples}." if totals else ""
-    refused = (last.refused if last else {}).items()
+    faults = ((name, site.fault) for name, site in status.sites.items() if site.fault)
     return "\n".join(
         [
-            f"{done}. The next is round {next_round(last)}.{taken}\n",
-            *lines,
-            *(f"The last round left out {site!r}: {fault!r}" for site, fault in refused),
+            f"{status.round:,} rounds are done{ended}.{taken}",
+            "; ".join(state) + ".",
+            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            *(f"The last round left out {name!r}: {fault!r}" for name, fault in faults),
+            *map(order_line, orders[-_SHOWN_ORDERS:]),
         ]
     )
+
+
+def _row(site: SiteStatus) -> list[str]:
+    return [
+        site.state,
+        "-" if site.contributed is None else str(site.contributed),
+        *map(str, (site.missed, f"{site.weight:g}", site.workers, site.period)),
+        f"{1 / site.step_seconds:.3g}" if site.step_seconds else "-",
+        "-" if site.lateness is None else f"{site.lateness:.2f}",
+        "-" if site.steps is None else f"{site.steps:,}",
+    ]
+
+
+def _printable(text: str) -> str:
+    """A name from the store must not steer the terminal."""
+    return text if text.isprintable() else repr(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from hsgd.cli.flags import UsageError
-from hsgd.run.control import Run
+from hsgd.run.run import Run
 from hsgd.sites.settings import Address
 
 

@@ -75,6 +75,7 @@ class Training:
             outer_storage=flags.outer_storage,
             sites=sites_from(flags),
         )
+        self.optimizer.run.expect_steps(flags.steps)
         # By the optimizer's count, which jumps when a site catches up.
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda _: warm_up_then_cosine(self.optimizer.steps, flags.steps)

@@ -146,6 +146,11 @@ class Position(NamedTuple):
     behind: Literal["late", "lost"] | None
 
 
+#: What a job does after catching up: "keep" what its models have learnt, "drop" that and take the
+#: anchor, or "restart" from the anchor with no optimizer state either, since that is spoilt.
+CaughtUp = Literal["keep", "drop", "restart"]
+
+
 class Report(NamedTuple):
     """Who was in one round: each contributor's seconds after the first, and why any was refused."""
 
@@ -164,7 +169,7 @@ class ElasticExchange(Exchange, Protocol):
     name: str
     route: str
 
-    #: Whether the others have finished the run, so that this job must leave the model alone.
+    #: Whether the run is finished or stopped, so that this job must leave the model alone.
     has_ended: bool
 
     @property
@@ -174,6 +179,23 @@ class ElasticExchange(Exchange, Protocol):
     @property
     def steps(self) -> int:
         """The run's count of steps after the last round that was reported or caught up on."""
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the run's owner has paused it, as of that round. Local."""
+
+    @property
+    def must_leave(self) -> bool:
+        """Whether that round has stopped the run or evicted this job, so it must catch up."""
+
+    def wait_while_paused(self, step: int, is_interrupted: Callable[[], bool]) -> bool:
+        """Wait for the run's next round. False if any of the job's ranks is interrupted first."""
+
+    def note_outdated(self, round_: int) -> None:
+        """Note that the optimizer's state was loaded from before this round. Local."""
+
+    def expect_steps(self, steps: int) -> None:
+        """Say at which count this job will end, so that the run's progress can be shown. Local."""
 
     def turn_length(self, interval: int) -> int:
         """Choose the steps until the next round, where the levels say ``interval``. Local."""
@@ -190,11 +212,8 @@ class ElasticExchange(Exchange, Protocol):
     def is_overtaken(self, step: int) -> bool:
         """Ask whether this job's next round has closed already."""
 
-    def catch_up(self, group: Group, step: int, keep_learning: bool) -> bool:
-        """Bring the anchor and the outer state to the run's newest round.
-
-        Return whether what the job's models have learnt should still go into its next round.
-        """
+    def catch_up(self, group: Group, step: int, keep_learning: bool) -> CaughtUp:
+        """Bring the anchor and the outer state to the run's newest round."""
 
     def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
         """Make the exact mean of all jobs' models the anchor. False if this job missed that."""

@@ -35,8 +35,6 @@ class Engine(RoundScheduler):
     it only as a ``CheckpointedRun``, where the methods that they use are described.
     """
 
-    interrupted = False
-
     def __init__(self, context: Context, warmup_steps: int = 0) -> None:
         super().__init__(context, warmup_steps)
         self.replicas, self.seed, self.heals = context.replicas, context.seed, context.heals
@@ -86,6 +84,14 @@ class Engine(RoundScheduler):
         self.begin()
         self.replace_outdated()
         return contextlib.nullcontext() if self.context.elastic is None else membership.away(self)
+
+    def expect_steps(self, steps: int) -> None:
+        if self.context.elastic is not None:
+            self.context.elastic.expect_steps(steps)
+
+    def await_run(self) -> bool:
+        """Wait while the run is paused. False if that has left the gradients stale. Collective."""
+        return self.context.elastic is None or membership.before_step(self)
 
     def resolved(self, levels: Sequence[Level]) -> Hierarchy:
         """Check levels against this job's workers, and return them as it would follow them."""

@@ -11,6 +11,7 @@ from hsgd.engine.round import Round
 from hsgd.engine.state import RuleState
 from hsgd.errors import SyncError
 from hsgd.replica.chunks import Rows
+from hsgd.replica.several import forget_state
 from hsgd.schedule.hierarchy import Group
 
 
@@ -50,7 +51,7 @@ def raise_or_heal(
         stacklevel=2,
     )
     if mine:
-        context.inner.state.clear()
+        forget_state(context.inner)
         if state is not None and state.drift is not None:
             state.drift.restart_sums(Rows([0]))
 

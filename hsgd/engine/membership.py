@@ -107,8 +107,8 @@ def end_turn(scheduler: RoundScheduler) -> None:
         _drop_work(scheduler)
 
 
-def catch_up(scheduler: RoundScheduler, keep_learning: bool) -> None:
-    """Bring the job to the run's newest round.
+def catch_up(scheduler: RoundScheduler, keep_learning: bool) -> bool:
+    """Bring the job to the run's newest round, and return whether it has kept its learning.
 
     If it may ``keep_learning``, each worker moves as the anchor does, and so its own training goes
     into the next round. Otherwise all take the anchor.
@@ -119,29 +119,41 @@ def catch_up(scheduler: RoundScheduler, keep_learning: bool) -> None:
         scheduler.land(None)
         state.land_deferred(last.group.level, None)
         before = [fragment.chain.anchor.clone() for fragment in last.fragments if keep_learning]
-        if exchange.catch_up(last.group, scheduler.clock, keep_learning):
+        if (outcome := exchange.catch_up(last.group, scheduler.clock, keep_learning)) == "keep":
             state.follow_anchor(before)
         else:
             _drop_work(scheduler)
+            scheduler.turn.began = scheduler.clock  # The steps that were dropped no longer count.
+        if outcome == "restart":
+            state.forget_own(scheduler.clock)
     scheduler.has_just_caught_up = True
     _follow_count(scheduler)
     # Errors name the clock, so it should be the run's count wherever the periods allow.
     _move_clock(scheduler, max(scheduler.offset, 0) // last.group.period * last.group.period)
+    return outcome == "keep"
 
 
-def after_round(scheduler: RoundScheduler) -> None:
-    """Once no round is in flight: catch up if the last was missed, and tell the observers."""
+def after_round(scheduler: RoundScheduler, may_pause: bool = True) -> None:
+    """Once no round is in flight: catch up if need be, tell the observers, and obey the owner."""
     exchange, state = _parts_of(scheduler)
     if state.last.group in state.in_flight:
         return
     if exchange.position.behind:
         catch_up(scheduler, keep_learning=True)
-    reports = [*exchange.reports()]
-    if reports:
-        _follow_count(scheduler)
-    for report in reports:
-        for observer in scheduler.observers:
-            observer.on_contributors(report)
+    _report(scheduler)
+    if exchange.must_leave:
+        catch_up(scheduler, keep_learning=False)
+    if may_pause:
+        _wait_while_paused(scheduler)
+
+
+def before_step(scheduler: RoundScheduler) -> bool:
+    """Wait if the job has come into a paused run, or see whether an ended one has been reopened.
+
+    Return whether the step's gradients are still those of the model.
+    """
+    is_kept = not scheduler.has_ended or catch_up(scheduler, keep_learning=True)
+    return (_wait_while_paused(scheduler) and is_kept) or scheduler.has_ended
 
 
 def finish(scheduler: RoundScheduler) -> bool:
@@ -156,7 +168,7 @@ def finish(scheduler: RoundScheduler) -> bool:
             state.take_anchor()
         else:
             catch_up(scheduler, keep_learning=True)
-    after_round(scheduler)
+    after_round(scheduler, may_pause=not took_part)
     plan_turn(scheduler)
     return took_part
 
@@ -209,11 +221,39 @@ def resume_turn(scheduler: RoundScheduler, saved: dict[str, Any]) -> None:
         scheduler.offset = exchange.steps - turn.began
 
 
-def restart_turn(scheduler: RoundScheduler) -> None:
-    """Go back to the turn's first step, since the work in it is to be replaced. Local."""
+def restart_turn(scheduler: RoundScheduler, saved: dict[str, Any]) -> None:
+    """Go back to the turn's first step, since the run has left ``saved`` behind. Local."""
+    _parts_of(scheduler)[0].note_outdated(saved[_POSITION_KEY]["round"])
     scheduler.clock = max(scheduler.turn.began, scheduler.context.changed_at or 0)
     scheduler.turn.began = scheduler.clock
     scheduler.offset = _parts_of(scheduler)[0].steps - scheduler.clock
+
+
+def _report(scheduler: RoundScheduler) -> None:
+    reports = [*_parts_of(scheduler)[0].reports()]
+    if reports:
+        _follow_count(scheduler)
+    for report in reports:
+        for observer in scheduler.observers:
+            observer.on_contributors(report)
+
+
+def _wait_while_paused(scheduler: RoundScheduler) -> bool:
+    """Return whether the job has kept its learning, which it has not if the run was rewound."""
+    exchange, is_kept = _parts_of(scheduler)[0], True
+    if not exchange.is_paused:
+        return True
+    for observer in scheduler.observers:
+        observer.on_pause("the run is paused")
+    while exchange.is_paused:
+        with scheduler.stopwatch.stopped():
+            has_news = exchange.wait_while_paused(scheduler.clock, lambda: scheduler.interrupted)
+        if has_news:
+            is_kept &= catch_up(scheduler, keep_learning=True)
+            _report(scheduler)
+    for observer in scheduler.observers:
+        observer.on_pause(None)
+    return is_kept
 
 
 def _follow_count(scheduler: RoundScheduler) -> None:

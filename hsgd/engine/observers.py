@@ -167,6 +167,9 @@ class ObservedRun(Protocol):
         If it may act ``lazily``, it takes no exact mean where the last level's anchor can pass on.
         """
 
+    def expect_steps(self, steps: int) -> None:
+        """Say at which count the job will end, for those who watch a run across sites. Local."""
+
     def away(self) -> AbstractContextManager[None]:
         """Wrap a pause, during which other sites go on without this one. Collective."""
 

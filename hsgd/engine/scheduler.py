@@ -45,6 +45,8 @@ class RoundScheduler:
         held: how many rounds each level has held as the outermost one due.
     """
 
+    interrupted = False
+
     def __init__(self, context: Context, warmup_steps: int) -> None:
         self.context, self.comm, self.stopwatch = context, context.comm, context.comm.stopwatch
         self.mean, self.warmup_steps = MeanView(context.replicas), warmup_steps

@@ -21,6 +21,7 @@ from hsgd.engine.landing import land, share
 from hsgd.engine.round import Outcome, Round
 from hsgd.replica.chunks import Rows, Writer, cut_evenly
 from hsgd.replica.payload import Payload
+from hsgd.replica.several import forget_state
 from hsgd.replica.span import Span
 from hsgd.rules.chain import Chain
 from hsgd.rules.drift import Drift
@@ -295,6 +296,17 @@ class RuleState:
         self.follow_model(last.group.level, last.group.workers)
         context.replicas.renew()
 
+    def forget_own(self, step: int) -> None:
+        """Drop all state that the job does not share with others: a spike in training spoils it."""
+        forget_state(self.context.inner)
+        for state in self._inside(self.last.group.level, self.last.group.workers):
+            state.forget()
+            state.start_from_model(0, step)
+        for fragment in self.last.fragments:
+            if fragment.chain.mean_feedback.residual is not None:
+                fragment.chain.mean_feedback.residual.stored.zero_()
+        self._forget_drift()
+
     def follow_anchor(self, before: Sequence[Tensor]) -> None:
         """Move every worker as that anchor has moved, so that it keeps what it has learnt."""
         for at, fragment in enumerate(self.last.fragments):
@@ -332,10 +344,13 @@ class RuleState:
         for state in self.groups.values():
             state.forget()
             state.start_from_model(checksum, step)
+        self._forget_drift()
+        self.started = True
+
+    def _forget_drift(self) -> None:
         if self.drift is not None:
             self.drift.forget(range(len(self.drift.terms)), self._everyone)
             self.drift.restart_sums(self._everyone)
-        self.started = True
 
     def _inside(self, level: int, workers: Collection[int]) -> list[GroupState]:
         inner = [state for group, state in self.groups.items() if group.level < level]

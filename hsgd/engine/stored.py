@@ -183,7 +183,7 @@ def restore_outdated(scheduler: RoundScheduler, schedule: Schedule) -> None:
     """
     assert scheduler.state is not None
     scheduler.state.drop_in_flight()
-    membership.restart_turn(scheduler)
+    membership.restart_turn(scheduler, schedule.listeners)
     scheduler.is_outdated = True
     _tell_observers(scheduler, schedule)
 

@@ -48,6 +48,8 @@ class Course(Observer):
             by_epochs = math.ceil(epochs * steps_per_epoch)
         self.planned_steps = min(self._max_steps, by_epochs)
         optimizer.run.replace_outdated()
+        if max_steps is not None:
+            optimizer.run.expect_steps(max_steps)
         if loader is not None:
             loader.open(optimizer, epochs)
         # A run that has taken steps, and none of them on this data, has other data too.

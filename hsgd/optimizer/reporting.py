@@ -27,6 +27,7 @@ class StepReporter(Observer):
         self._member, self._pace = exchange.site.member, Pace(engine)
         self._pace.restart(ignoring=1)
         self._first_rate = self._rate("initial_lr") or self._rate("lr")
+        self._standing.optimizer = type(engine.inner).__name__
         self._hook, self._is_timed = None, False
         if model is not None:
             self._hook = model.register_forward_pre_hook(_FirstInputs(self), with_kwargs=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from hsgd._torch import take_initial_step
 from hsgd.engine.engine import Engine
 from hsgd.engine.observers import Observer
 from hsgd.replica.several import members_of
@@ -172,6 +173,8 @@ class Schedulers(Observer):
         replayed = [(each, e) for each, e in self._live() if not isinstance(e, _CLOSED_FORMS)]
         if any(targets[each] < _count(scheduler) for each, scheduler in replayed):
             self._rewind()
+        if any(targets[each] < _count(scheduler) for each, scheduler in replayed):
+            self._start_over()  # They were loaded from a checkpoint, and the run was rewound.
         with warnings.catch_warnings():  # torch warns of a scheduler that steps before an update.
             warnings.simplefilter("ignore", UserWarning)
             for each, scheduler in self._live():
@@ -189,7 +192,35 @@ class Schedulers(Observer):
             for part, counts in zip([scheduler, *_children(scheduler)], each.saved, strict=True):
                 vars(part).update(copy.deepcopy(counts))
         for group, rate in zip(self._run.inner.param_groups, self._rates, strict=False):
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+            _set_rate(group, rate)
+
+    def _start_over(self) -> None:
+        for group in self._run.inner.param_groups:
+            _set_rate(group, float(group.get("initial_lr", group["lr"])))
+        for _, scheduler in self._live():
+            for part in (scheduler, *_children(scheduler)):
+                if hasattr(part, "last_epoch"):
+                    part.last_epoch = -1
+                if isinstance(part, lr_scheduler.CosineAnnealingWarmRestarts):
+                    part.T_cur, part.T_i = -1, part.T_0
+            _take_first_step(scheduler)
+        self._remember()
+
+
+def _take_first_step(scheduler: Any) -> None:
+    """Do what constructing it has done. In a sequence, only the first scheduler begins."""
+    if not (children := getattr(scheduler, "_schedulers", ())):
+        take_initial_step(scheduler)
+    elif isinstance(scheduler, lr_scheduler.SequentialLR):
+        scheduler.last_epoch = 0
+        _take_first_step(children[0])
+    else:
+        for child in children:
+            _take_first_step(child)
+
+
+def _set_rate(group: dict[str, Any], rate: float) -> None:
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 def _children(scheduler: LRScheduler) -> list[LRScheduler]:

@@ -46,7 +46,7 @@ class Start(Observer):
         membership.catch_up(engine, keep_learning=False)
         if engine.has_ended:
             self._warn(
-                f"the run in the store has finished after {engine.steps} steps, so this job "
+                f"the run in the store has ended after {engine.steps} steps, so this job "
                 "has its final model, and will take no step. Give a new run a place of its own, or "
                 "go on with this one after hsgd.Run(store).reopen()"
             )
@@ -73,7 +73,9 @@ class Start(Observer):
         is_written, has_loaded = map(any, zip(*heard, strict=True))
         with engine.precisely(), torch.no_grad():
             has_other_base = is_written and self._arrival.look_again()
-            offers = exchange.last is None and (has_loaded or has_other_base)
+            last = exchange.last  # The owner may have given orders before the first round.
+            is_new = last is None or (last.kind == "control" and not last.turns)
+            offers = is_new and (has_loaded or has_other_base)
             if offers:
                 self._take_model_as_anchor()
             exchange.has_state = self._arrival.begin(offers)

@@ -56,13 +56,13 @@ class Stepper(OptimizerWrapper):
         engine = self._engine
         engine.begin()
         engine.replace_outdated()
-        if sum(observer.voids_update() for observer in engine.observers):  # Each must be asked.
+        if not engine.await_run() or any(each.voids_update() for each in engine.observers):
             for observer in engine.observers:
                 observer.on_void_update()
             return True
         if engine.has_ended:
             raise RunEnded(
-                f"the run in the store has finished after {engine.steps} steps, and the model is "
+                f"the run in the store has ended after {engine.steps} steps, and the model is "
                 "its final one. Give a new run a place of its own, or go on with this one after "
                 "hsgd.Run(store).reopen()",
                 step=engine.steps,

@@ -56,6 +56,14 @@ def own_state_dict(optimizer: Any) -> dict[str, Any]:
     return Optimizer.state_dict(optimizer) | {"state": state}
 
 
+def forget_state(optimizer: Optimizer) -> None:
+    """Drop all that the optimizer has accumulated, such as Adam's moments."""
+    for member in members_of(optimizer):
+        member.state.clear()
+        if is_zero(member):
+            vars(member)["optim"].state.clear()
+
+
 def kind_of(optimizer: Optimizer) -> str:
     """Return the optimizer's class name for messages, such as "Muon + AdamW" for several."""
     return " + ".join(type(member).__name__ for member in members_of(optimizer))

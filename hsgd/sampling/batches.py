@@ -76,7 +76,7 @@ class SharedBatches(Sampler[list[int]]):
         self._seed = require_int("seed", seed, 0) if shuffle else None
         engine = front.run
         assert isinstance(engine, Engine)
-        self._optimizer, self._progress = front, 0.0
+        self._optimizer = front
         table = hashlib.sha256(name.encode()).hexdigest()[:12] if name else "shared"
         key = f"{table}/{self._size}/{'unshuffled' if self._seed is None else self._seed}"
         # Ranks that FSDP2 shards over each take a batch. Those of tensor parallelism share theirs.
@@ -107,12 +107,7 @@ class SharedBatches(Sampler[list[int]]):
         """
         if self._dealer.is_through and not self._dealer.waiting:
             return 1.0
-        share = min(self._dealer.supply.trained / self._total, 1.0)
-        if (
-            self._optimizer.run.site_name is not None
-        ):  # A guess that was too high is not taken back.
-            self._progress = share = max(share, self._progress)
-        return share
+        return min(self._dealer.supply.trained / self._total, 1.0)
 
     @property
     def is_sole(self) -> bool:

@@ -54,9 +54,11 @@ class Dealer(Observer):
         self.is_through = True
 
     def voids_update(self) -> bool:
-        if is_void := bool(self.waiting) and not self.supply.is_own(self.waiting[0]):
+        return bool(self.waiting) and not self.supply.is_own(self.waiting[0])
+
+    def on_void_update(self) -> None:
+        if self.waiting:
             self._next()
-        return is_void
 
     def on_update(self) -> None:
         if self.waiting:

@@ -65,6 +65,7 @@ class SiteSupply:
         # The request that is under way, and the site's catch_ups when the lease was last confirmed.
         self._pending: Callable[[], Grant] | None = None
         self._confirmed_at: int | None = None
+        self._highest = -1, 0.0
 
     @property
     def trained(self) -> float:
@@ -74,7 +75,10 @@ class SiteSupply:
         in_round = sum(ranges.size(part.trained.get(self._key, ())) for part in parts)
         turns = unheard / (self._unit * self._turn_length)
         guess = turns * in_round if in_round else unheard * self._grant.sites
-        return ranges.size(self._committed) + guess
+        # A guess that was too high is not taken back, unless the run is rewound.
+        now = self._standing.control.rewound_at, ranges.size(self._committed) + guess
+        self._highest = max(self._highest, now)
+        return self._highest[1]
 
     @property
     def is_sole(self) -> bool:
@@ -169,14 +173,23 @@ class SiteSupply:
 
     def _is_awaited(self) -> bool:
         assert self._site.member is not None
-        return self._site.member.is_awaited(self._standing.heard)
+        return self._site.member.history.has_gone_on(self._standing.heard)
 
     def _ask(self, wanted: int, keeps: Ranges | None = None, is_idle: bool = False) -> None:
         """Begin a request beside the training."""
         if self._pending:
             self._collect()
+        heard, control = self._standing.heard, self._standing.control
         request = Request(
-            self._key, self._total, self._committed, wanted, self._unit, keeps, is_idle
+            data=self._key,
+            total=self._total,
+            trained=self._committed,
+            wanted=wanted,
+            unit=self._unit,
+            keeps=keeps,
+            is_idle=is_idle,
+            rewound_at=control.rewound_at,
+            unheard={*control.evicted, *(heard.suspects if heard else ())},
         )
         self._pending = functools.partial(Grant, [], 1, False)
         if self._site.member is not None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import logging
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.exchange import (
+    CaughtUp,
     Outgoing,
     Position,
     Reduction,
@@ -36,6 +38,7 @@ from hsgd.rules.description import describe_rule
 from hsgd.schedule.hierarchy import Group
 from hsgd.sites.chunks import by_chunk, coded_changes
 from hsgd.sites.following import follow_history
+from hsgd.sites.lengths import measure
 from hsgd.sites.payload import RankPayload, frozen_in
 from hsgd.sites.site import Site
 from hsgd.sites.standing import Standing
@@ -67,7 +70,7 @@ class StoreExchange:
     def __init__(self, site: Site, comm: Communicator) -> None:
         self.site, self.name, self.has_ended = site, site.settings.name, False
         self._workers = range(comm.hierarchy.workers)
-        self.standing = Standing(site, sum(comm.weights))
+        self.standing = Standing(site, comm.weights)
         self.last: Record | None = None
         self.has_state = False
         self._behind: Literal["late", "lost"] | None = None
@@ -77,6 +80,9 @@ class StoreExchange:
         self._reports: deque[Report] = deque(maxlen=256)
         # The steps by which this site's busiest worker is ahead of this rank in the present turn.
         self._more_steps = 0
+        # If a checkpoint has been loaded since the last catch-up, the round that it was saved at.
+        self._loaded_round: int | None = None
+        self._has_left_the_pause = False
 
     @property
     def position(self) -> Position:
@@ -85,6 +91,15 @@ class StoreExchange:
     @property
     def steps(self) -> int:
         return self.standing.steps
+
+    @property
+    def is_paused(self) -> bool:
+        return self.standing.control.paused and not (self._has_left_the_pause or self.has_ended)
+
+    @property
+    def must_leave(self) -> bool:
+        control = self.standing.control
+        return (control.stopped or self.name in control.evicted) and not self.has_ended
 
     def attach(
         self, shared: SharedState, index: TensorIndex, buffers: Iterable[str], has_state: bool
@@ -119,6 +134,13 @@ class StoreExchange:
         self._hear()
         self.standing.load(saved, steps)
 
+    def note_outdated(self, round_: int) -> None:
+        self._loaded_round = round_
+
+    def expect_steps(self, steps: int) -> None:
+        if self.site.member is not None:
+            self.site.member.presence.note(planned_steps=steps)
+
     def turns(self, group: Group, phase: int) -> int:
         return turns_after(self.last)
 
@@ -150,7 +172,12 @@ class StoreExchange:
         frozen = [boxes[slot - slots.start].name for slot in outgoing.frozen if slot in slots]
         payload = shared.payload(self.site.store, sender.index)
         transfer = Transfer(self.site, self.last, payload, part, sample, chain.level.by_pieces)
-        own = self._contribution("change", sender.index, frozen=frozen, abstains=abstains)
+        lengths = (
+            {} if abstains else measure(self.site, shared, payload, sender.index, outgoing.step)
+        )
+        own = self._contribution(
+            "change", sender.index, frozen=frozen, abstains=abstains, **lengths
+        )
         if (record := self._received(transfer.run(outgoing.step, own), own, payload)) is None:
             payload.hold(self.site.token, part)
             unsent = _nothing if abstains else functools.partial(payload.values, self.site.token)
@@ -180,9 +207,10 @@ class StoreExchange:
             for chain, position, box in shared.held.values()
         ]
         part += _buffer_items({b: buffers[self._buffer_keys[b.name]] for b in shared.buffers})
-        payload, own = shared.payload(self.site.store, None), self._contribution("model", None)
-        record = Transfer(self.site, self.last, payload, part).run(step, own)
-        if self._received(record, own, payload) is None:
+        payload = shared.payload(self.site.store, None)
+        transfer = Transfer(self.site, self.last, payload, part)
+        own = self._contribution("model", None, **measure(self.site, shared, payload, None, step))
+        if self._received(transfer.run(step, own), own, payload) is None:
             return False
         self.commit()
         self._hear()
@@ -194,39 +222,64 @@ class StoreExchange:
         )
         return self.site.run(step, lambda _: read() is not None, bool)
 
-    def catch_up(self, group: Group, step: int, keep_learning: bool) -> bool:
+    def catch_up(self, group: Group, step: int, keep_learning: bool) -> CaughtUp:
         standing, was_lost = self.standing, self._behind == "lost"
         self._hear()
+        # A job that has just been started has no optimizer state yet that a round could spoil.
+        since = next_round(self.last) if standing.catch_ups else None
+        since, self._loaded_round = (
+            since if self._loaded_round is None else self._loaded_round,
+            None,
+        )
         standing.interval, standing.catch_ups = group.interval, standing.catch_ups + 1
         counted = standing.steps_counted
         passed = follow_history(self.site, self.shared, self.last, self.has_state, step)
         for record in passed:
             self._advance(record)
         self._hear()
-        if self._behind:  # The run's own rounds have moved the clock past that turn.
-            standing.tally.turn_steps = 0
-        self._behind, self.has_state = None, True
-        met_an_end = any(record is not None and record.kind == "model" for record in passed)
+        if self._behind and any(record.parts for record in passed):
+            standing.tally.turn_steps = 0  # The run's own rounds have moved the clock past it.
+        self._behind, self.has_state, self._has_left_the_pause = None, True, False
+        met_an_end = any(record.kind == "model" for record in passed)
 
         def look(member: Member) -> tuple[bool, float, bool]:
-            if has_ended := (met_an_end or self.has_ended) and member.has_ended(self.last):
+            has_ended = (met_an_end or self.has_ended) and member.has_ended(self.last)
+            if has_ended := has_ended or standing.control.stopped:
                 member.presence.announce(state="paused")  # Should others go on, they need not wait.
             return has_ended, *standing.own_view()
 
         self.has_ended, step_seconds, was_frozen = self.site.run(
             step, look, tuple[bool, float, bool]
         )
+        if spoilt := since is not None and standing.spoilt_since(since):
+            standing.forget(spoilt)
+            return "restart"
         reason = None
-        if keep_learning and met_an_end:
+        if standing.control.stopped:
+            reason = "the run was stopped"
+        elif keep_learning and met_an_end:
             reason = "the others have finished without it"
         elif keep_learning and was_lost and not standing.is_left_out(counted):
             # The record of its round is out of reach, but the anchor may hold its part already.
             reason = "its last part may have counted, and must not count twice"
         elif keep_learning:
             reason = standing.after_missing(step_seconds, was_frozen)
-        if reason or not keep_learning:
-            standing.forget(reason)
-        return keep_learning and not reason
+        if keep_learning and not reason:
+            return "keep"
+        standing.forget(reason)
+        return "drop"
+
+    def wait_while_paused(self, step: int, is_interrupted: Callable[[], bool]) -> bool:
+        began = time.monotonic()
+
+        def is_held(member: Member) -> bool:
+            return member.is_still_held(self.last, time.monotonic() - began)
+
+        while self.site.run(step, is_held, bool):
+            if any(self.site.dispatch.gather(is_interrupted(), step)):
+                self._has_left_the_pause = True
+                return False
+        return True
 
     def pause(self, step: int) -> None:
         self.site.run(step, lambda member: member.presence.announce(state="paused"), None)
@@ -284,18 +337,18 @@ class StoreExchange:
             self.standing.hear(record, self.shared.fragment_of(record))
             self._reports.append(Report(record.round, record.lateness, record.refused))
 
-    def _advance(self, record: Record | None) -> None:
+    def _advance(self, record: Record) -> None:
         before = {part.site for part in self.last.parts} if self.last else set()
         was_absent, self.last = self.last.absent if self.last else {}, record
-        if record is None:
-            return
         self._unheard.append(record)
         if self.site.member is not None:
+            if record.restores is not None:
+                _log.warning("the run has been rewound to round %d", record.restores)
             for site, fault in record.refused.items():
                 _log.warning("round %d left out site %s: %s", record.round, site, fault)
             for site in record.absent.keys() - was_absent.keys():
                 _log.warning("round %d has gone on without site %s", record.round, site)
-            if (now := {part.site for part in record.parts}) != before:
+            if record.parts and (now := {part.site for part in record.parts}) != before:
                 _log.info("round %d has sites %s", record.round, ", ".join(sorted(now)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from hsgd.comm.store.documents import Record, Snapshot
+from hsgd.comm.store.documents import Record, Snapshot, next_round
 from hsgd.comm.store.member import Member
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site
@@ -13,11 +13,11 @@ from hsgd.sites.state import SharedState
 
 def follow_history(
     site: Site, shared: SharedState, last: Record | None, has_state: bool, step: int
-) -> list[Record | None]:
+) -> list[Record]:
     """Load a snapshot if need be, and replay the records after it. Collective.
 
-    Return the records that the state has passed through, in order. A snapshot counts as the record
-    that it was taken after, which is ``None`` for the run's first state.
+    Return the records after ``last`` that the state has passed through, in order. A snapshot counts
+    as the record that it was taken after.
     """
     store, dispatch = site.store, site.dispatch
     passed, fetched = list[Record | None](), list[tuple[Record, RankPayload]]()
@@ -41,8 +41,11 @@ def follow_history(
         dispatch.on_all(fetch, records)
         dispatch.on_all(replay)
 
-    def lead(member: Member) -> None:
-        member.catch_up(last, has_state, functools.partial(dispatch.on_all, load), replay_on_all)
+    def lead(member: Member) -> Record | None:
+        load_on_all = functools.partial(dispatch.on_all, load)
+        return member.catch_up(last, has_state, load_on_all, replay_on_all)
 
-    site.run(step, lead, None, shared=[load, fetch, replay])
-    return passed
+    passed.append(site.run(step, lead, Record | None, shared=[load, fetch, replay]))
+    # A rewind, or an older snapshot, leads through rounds that the site has heard already.
+    new = {each.round: each for each in passed if each and each.round >= next_round(last)}
+    return [new[round_] for round_ in sorted(new)]

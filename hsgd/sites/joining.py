@@ -152,8 +152,12 @@ class Arrival:
             snapshot_bytes = sum(file.size for file in run.start.files) * (
                 2 if chains[0].outer else 1
             )
-            quorum = max(settings.quorum, store.read(documents.QUORUM, int) or run.quorum)
-            terms = Terms(quorum, grace, settings.snapshot_after * snapshot_bytes)
+            terms = Terms(
+                quorum=max(settings.quorum, run.quorum),
+                grace=grace,
+                snapshot_bytes=settings.snapshot_after * snapshot_bytes,
+                uses_weights=rule["aggregate"] != "median",
+            )
             site.member = Member(store, run, settings.name, beat, terms)
             site.member.keep_awake = site.dispatch.keep_awake
             return run

@@ -1,16 +1,17 @@
-"""A run's current model, read from its store by a process that is no site."""
+"""A run's model, read from its store by a process that is no site."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Record, RunSpec, Snapshot, TensorFacts
+from hsgd.comm.store.documents import Record, RunSpec, Snapshot, TensorFacts, next_round
 from hsgd.comm.store.history import History, read_run
 from hsgd.comm.store.store import Store
 from hsgd.errors import CheckpointError, NoCheckpoint, SyncError
@@ -38,30 +39,41 @@ def open_run(where: Any, timeout: float = _TIMEOUT) -> tuple[Store, RunSpec]:
     return store, run
 
 
-@torch.no_grad()
 def current_model(where: Any) -> dict[str, Tensor]:
     """Return the state dict of a run's anchor and buffers, after its newest round."""
-    try:
-        store, run = open_run(where)
-        reader = _Reader(store, run)
-        History(store, run).follow(None, False, reader.load, reader.replay)
+    with reading_the_model():
+        reader = ModelReader(History(*open_run(where)))
+        reader.catch_up()
         return reader.state_dict()
+
+
+@contextlib.contextmanager
+def reading_the_model() -> Iterator[None]:
+    """Turn what goes wrong with the store inside ``with`` into a ``CheckpointError``."""
+    try:
+        yield
     except (SyncError, Damaged) as error:
         raise CheckpointError(f"the run's model cannot be read: {error}") from None
 
 
-class _Reader:
+class ModelReader:
     """Catches up as a new site would, with chains that it builds from the run's description.
 
     A store holds no code. So it replays changes only if their rule is hsgd's or torch's own.
+    Otherwise its model stays that of the last snapshot, or of the run's end.
+
+    Attributes:
+        last: the newest record that it has seen.
+        round: the round whose model it holds, once it has any.
     """
 
-    def __init__(self, store: Store, run: RunSpec) -> None:
-        self._store, self._run = store, run
+    def __init__(self, history: History) -> None:
+        self._history, self._store, run = history, history.store, history.run
+        self.last: Record | None = None
+        self.round: int | None = None
+        self._base: dict[str, Tensor] | None = None
         self._facts = [each for each in run.tensors if not each.dtype.startswith("quantised")]
-        self._can_replay = True
-        # The first round that could not be replayed.
-        self._stuck_at: int | None = None
+        self._can_replay, self._is_stuck = True, False
         fragments: dict[int, list[TensorFacts]] = {}
         for tensor in self._facts:
             if tensor.place:
@@ -78,35 +90,35 @@ class _Reader:
         }
         self._shared = SharedState(chains, boxes, buffers, rules)
 
-    def load(self, snapshot: Snapshot) -> None:
-        self._shared.load(self._store, snapshot.files)
-        self._stuck_at = None
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        """Fetch what has been committed since the last call."""
+        history = self._history
+        self.last = history.follow(self.last, self.round is not None, self._load, self._replay)
+        if self._is_stuck and history.snapshot_index().snapshots[0] > (self.round or 0):
+            self.last = history.follow(None, False, self._load, self._replay)
+        if not self._is_stuck:
+            self.round = next_round(self.last)
 
-    def replay(self, records: Sequence[Record]) -> None:
-        for record in records:
-            if record.kind == "change" and not self._can_replay:
-                self._stuck_at = record.round if self._stuck_at is None else self._stuck_at
-                continue
-            payload = self._shared.payload(self._store, self._shared.fragment_of(record))
-            payload.fetch(record)
-            self._shared.replay(record, payload)
-            self._stuck_at = None
+    @torch.no_grad()
+    def restore(self, snapshot: Snapshot) -> None:
+        """Fetch the model of a snapshot or a pin."""
+        self._history.restore(snapshot, self._load, self._replay)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        if self._stuck_at is not None:
-            warnings.warn(
-                f"this is the model before round {self._stuck_at}, as later rounds need the run's "
-                "own code. It is the current one once the sites have called finish()",
-                stacklevel=4,
+    def state_dict(self, may_be_older: bool = False) -> dict[str, Tensor]:
+        """Copy the model. It ``may_be_older`` than asked for if the caller looks at ``round``."""
+        if self._is_stuck and not may_be_older:
+            raise CheckpointError(
+                "the run's model takes its own codec, aggregate or outer optimizer to work out, "
+                f"and a store holds no code. hsgd.Run(store).model({self.round}) gives the last "
+                "snapshot, and the final model can be read once the sites have called finish()"
             )
-        if len(self._facts) < len(self._run.tensors):
-            warnings.warn("quantised tensors are left out: load with strict=False", stacklevel=4)
+        if len(self._facts) < len(self._history.run.tensors):
+            warnings.warn("quantised tensors are left out: load with strict=False", stacklevel=3)
         # Copies, so that saving one tensor does not save the whole anchor that it lies in.
         found = {n: chain.anchor_of(at).clone() for n, (chain, at, _) in self._shared.held.items()}
-        found |= {box.name: values for box, values in self._shared.buffers.items()}
-        base = {tensor.name: _box_of(tensor) for tensor in self._facts if tensor.role == "base"}
-        for name, by_role in tensor_io.download_boxes(self._store, self._run.base, base):
-            found[name] = base[name].assembled(by_role["base"])
+        found |= {box.name: values.clone() for box, values in self._shared.buffers.items()}
+        found |= self._fetched_base()
         model = dict[str, Tensor]()
         for tensor in self._facts:
             values, dtype = found.pop(tensor.name), tensor_io.dtype_named(tensor.dtype)
@@ -114,12 +126,35 @@ class _Reader:
             model |= dict.fromkeys(tensor.keys, values.to(dtype))
         return model
 
+    def _load(self, snapshot: Snapshot) -> None:
+        self._shared.load(self._store, snapshot.files)
+        self.round = snapshot.replay[0] if snapshot.replay else next_round(snapshot.last)
+        self._is_stuck = False
+
+    def _replay(self, records: Sequence[Record]) -> None:
+        for record in records:
+            self._is_stuck = record.kind == "change" and not self._can_replay
+            if not self._is_stuck:
+                payload = self._shared.payload(self._store, self._shared.fragment_of(record))
+                payload.fetch(record)
+                self._shared.replay(record, payload)
+                self.round = next_round(record)
+
+    def _fetched_base(self) -> dict[str, Tensor]:
+        """The frozen tensors never change, so all the state dicts of one reader share them."""
+        if self._base is None:
+            boxes = {each.name: _box_of(each) for each in self._facts if each.role == "base"}
+            found = tensor_io.download_boxes(self._store, self._history.run.base, boxes)
+            self._base = {name: boxes[name].assembled(by_role["base"]) for name, by_role in found}
+        return self._base
+
     def _chain(self, fragment: int, tensors: Sequence[TensorFacts]) -> Chain:
         boxes, places = [_box_of(e) for e in tensors], [e.place for e in tensors if e.place]
         model = [torch.empty(1, *box.shape, dtype=box.dtype, device="meta") for box in boxes]
         span = Span(model, range(len(model)))
         try:
-            level = replaying_level(self._run.rule, fragment, [group for _, group, _ in places])
+            groups = [group for _, group, _ in places]
+            level = replaying_level(self._history.run.rule, fragment, groups)
             chain = Chain(level, span, HOST)
         except (TypeError, ValueError, LookupError):
             chain, self._can_replay = Chain(Level(1), span, HOST), False

@@ -125,7 +125,7 @@ class Site:
         was_open, self.store.closed = not self.store.closed, True
         if self.member is not None and was_open:
             with contextlib.suppress(RuntimeError):
-                within(_SECONDS_TO_LEAVE, self.member.presence.leave)
+                within(_SECONDS_TO_LEAVE, self.member.leave)
 
     @contextlib.contextmanager
     def leaving_on_error(self, step: int) -> Iterator[None]:

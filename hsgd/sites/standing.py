@@ -5,12 +5,22 @@ from __future__ import annotations
 import copy
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from hsgd.comm.store import totals
-from hsgd.comm.store.documents import Contribution, Kind, Record, SiteTotals, Totals, turns_after
+from hsgd.comm.store.documents import (
+    Contribution,
+    Control,
+    Kind,
+    Record,
+    SiteTotals,
+    Totals,
+    control_after,
+    turns_after,
+)
 from hsgd.sites.notices import Notices
 from hsgd.sites.pacing import Pacer, Speed
 from hsgd.sites.site import Site
@@ -32,13 +42,14 @@ class Standing:
         data: the name of the data set that it draws with ``SharedBatches``, if any.
         catch_ups: how often the site has caught up or dropped work, and so may have lost leases.
         has_residual: whether its changes carry what a codec has held back of earlier ones.
+        optimizer: the name of the inner optimizer's class.
         step_seconds: this rank's own measure of a step, which an observer keeps up to date.
         rates: likewise the inner rate: as constructed, and at this turn's first and latest step.
         first_batches: likewise a checksum of the inputs of this job's first steps, once known.
     """
 
-    def __init__(self, site: Site, weight: float) -> None:
-        self._site, self._weight = site, weight
+    def __init__(self, site: Site, weights: Sequence[float]) -> None:
+        self._site, self._weights, self.optimizer = site, weights, ""
         self.heard: Record | None = None
         self.tally, self.pacer = Tally(), Pacer()
         self.data, self.catch_ups = "", 0
@@ -58,6 +69,11 @@ class Standing:
     def totals(self) -> Totals:
         """The run's steps and samples, as of the record that it has heard."""
         return totals.totals_after(self.heard)
+
+    @property
+    def control(self) -> Control:
+        """What the owner's orders amount to, as of that record."""
+        return control_after(self.heard)
 
     @property
     def steps(self) -> int:
@@ -118,7 +134,9 @@ class Standing:
             site=site.settings.name,
             token=site.token,
             kind=kind,
-            weight=self._weight,
+            weight=sum(self._weights),
+            workers=len(self._weights),
+            optimizer=self.optimizer,
             run_steps=self.steps,
             interval=self.interval,
             first_batches=self.first_batches,
@@ -143,6 +161,14 @@ class Standing:
         gap = max(self._longest_gap, time.monotonic() - self._stepped_at)
         grace = self._site.settings.grace.total_seconds()
         return self.step_seconds, gap > max(grace, _FROZEN_AFTER_STEPS * self.step_seconds)
+
+    def spoilt_since(self, round_: int) -> str | None:
+        """Say why this site's optimizer state is spoilt, if it is from before this round."""
+        if self.control.rewound_at >= round_:
+            return "the run was rewound"
+        suspects = self.heard.suspects if self.heard else {}
+        is_sick = suspects.get(self._site.settings.name, -1) >= round_
+        return "its part was far out of line" if is_sick else None
 
     def after_missing(self, step_seconds: float, was_frozen: bool) -> str | None:
         """The run has gone on without this site. Say why its work must go, if it must.

@@ -18,7 +18,7 @@ class Transfer:
     Args:
         site: this one.
         last: the record of the round before.
-        payload: this rank's, still empty.
+        payload: this rank's, which is given the part and the sample to hold.
         part: this rank's share of the site's changes or model, and of its buffers.
         sample: a stretch of this rank's shared state, which goes along with whatever it uploads.
         by_pieces: whether the level's rules go by pieces of tensors.
@@ -40,10 +40,10 @@ class Transfer:
         self._part, self._sample = part, sample
         self._folder = documents.folder("data", next_round(last))
         self.mean_feedback: ErrorFeedback | None = None
+        payload.hold(site.token, [*part, *sample])
 
     def run(self, step: int, contribution: Contribution) -> Record | None:
         """Take part in the round, as ``Member.exchange`` does. Collective."""
-        self._payload.hold(self._site.token, [*self._part, *self._sample])
         return self._site.run(
             step,
             lambda member: member.exchange(self._last, contribution, self),

@@ -69,8 +69,8 @@ def test_sites_resume_from_their_checkpoints(ranks, name, tmp_path):
 
 def test_a_stores_status_is_shown(tmp_path, capsys):
     unpacked("sites-three", tmp_path)
-    for state, said in (("mid_run", "8 rounds are done."), ("finished", "have finished")):
-        assert main(["status", str(tmp_path / state)]) == 0
+    for state, said, code in ("mid_run", "8 rounds are done.", 3), ("finished", "have finished", 0):
+        assert main(["status", str(tmp_path / state)]) == code
         shown = capsys.readouterr().out
         assert said in shown and shown.count(" left ") == 3
 

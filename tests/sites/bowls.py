@@ -10,16 +10,19 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hsgd
+from hsgd.comm.background import started
 
 
 class Site:
-    def __init__(self, store, name, level=5, quorum=1, grace=30, lr=1.0, size=1, **options):
+    def __init__(
+        self, store, name, level=5, quorum=1, grace=30, lr=1.0, size=1, momentum=0.0, **options
+    ):
         self.model = nn.Linear(size, 1, bias=False).double()
         self.x = nn.init.zeros_(self.model.weight)
         sites = hsgd.Sites(store, name, quorum=quorum, grace=timedelta(seconds=grace))
         levels = [hsgd.Level(level)] if isinstance(level, int) else level
         given = {"model": self.model, "sites": sites, "timeout": timedelta(seconds=60)} | options
-        self.inner = torch.optim.SGD([self.x], lr)
+        self.inner = torch.optim.SGD([self.x], lr, momentum)
         self.optimizer = hsgd.HSGD(self.inner, levels, **given)
 
     @property
@@ -73,3 +76,24 @@ def records(store):
         with contextlib.suppress(FileNotFoundError):  # Old ones are removed in the background.
             found.append(json.loads(each.read_text()))
     return found
+
+
+def until(condition, seconds=60):
+    """Wait for what another thread does."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.01)
+    return found
+
+
+def beside(job, *arguments, **options):
+    """Start a job in a thread, and return its future."""
+    return started(lambda: job(*arguments, **options), "site", daemon=True)[1]
+
+
+def in_step(sites, steps, *amounts):
+    """Have each site push by its amount, and return their values."""
+    pairs = zip(sites, amounts or [1.0] * len(sites), strict=True)
+    futures = [beside(site.push, steps, amount) for site, amount in pairs]
+    return [each.result(100) for each in futures]

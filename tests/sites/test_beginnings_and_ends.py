@@ -27,7 +27,7 @@ def test_a_requeued_job_gets_the_final_model_and_leaves_it_alone(tmp_path, caplo
     before = sorted(tmp_path.glob("rounds/*/*"))
     with caplog.at_level(logging.WARNING):
         again = Site(tmp_path, "a", quorum=2)
-    assert "has finished after 7 steps" in caplog.text
+    assert "has ended after 7 steps" in caplog.text
     load(again, -3)
     assert list(SharedBatches(again.optimizer, range(50), 2)) == []
     with pytest.raises(RunEnded, match=r"reopen\(\)"):

@@ -70,7 +70,7 @@ def test_a_stored_rule_that_lacks_the_rate_is_joined_but_not_replayed_with_a_gue
     (tmp_path / "run.json").write_text(json.dumps(run))
     with jobs(tmp_path, 1, levels) as (job,):
         close(values(job.model), trained)
-    with pytest.warns(UserWarning, match="before round 0"):
+    with pytest.raises(hsgd.CheckpointError, match=r"model\(0\)"):
         hsgd.load_mean(tmp_path)
 
 
@@ -126,8 +126,8 @@ def test_a_users_outer_optimizer_is_never_built_from_the_store(tmp_path):
     )
     push(optimizer, model.bias, 1.0)
     optimizer.close()
-    with pytest.warns(UserWarning, match="own code"):
-        assert_close(hsgd.load_mean(tmp_path), dict(model.state_dict()))
+    with pytest.raises(hsgd.CheckpointError, match="holds no code"):
+        hsgd.load_mean(tmp_path)
 
 
 def test_an_option_of_a_later_release_is_not_ignored(tmp_path):
@@ -141,5 +141,5 @@ def test_an_option_of_a_later_release_is_not_ignored(tmp_path):
             Job(tmp_path, "b", [Level(1)]).optimizer.close()
     with pytest.raises(MismatchError, match=r"smoothing=0\.0.*upgrade hsgd"):
         Job(tmp_path, "b", [Level(1)])
-    with pytest.warns(UserWarning, match="before round 0"):
+    with pytest.raises(hsgd.CheckpointError, match=r"model\(0\)"):
         hsgd.load_mean(tmp_path)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import documents, orders, soundness
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import (
     Author,
@@ -19,12 +20,12 @@ from hsgd.comm.store.documents import (
     Heartbeat,
     Record,
     Totals,
+    control_after,
     next_round,
     turns_after,
 )
-from hsgd.comm.store.history import read_record
+from hsgd.comm.store.history import History, read_record
 from hsgd.comm.store.presence import PeerTable, beat_for
-from hsgd.comm.store.store import Store
 from hsgd.comm.store.totals import add_up
 from hsgd.errors import SyncError
 
@@ -53,16 +54,18 @@ class RoundPayload(Protocol):
         """Fetch what is still needed to apply a record. Raises ``Damaged``."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Terms:
     """When a site closes a round: see ``Sites`` for the quorum and the grace, in seconds.
 
-    A snapshot is due when a new site would have to replay ``snapshot_bytes``.
+    A snapshot is due when a new site would have to replay ``snapshot_bytes``. Unless the rule
+    ``uses_weights``, no site can be too heavy.
     """
 
     quorum: int
     grace: float
     snapshot_bytes: float
+    uses_weights: bool = True
 
 
 class Closing:
@@ -76,17 +79,17 @@ class Closing:
     """
 
     def __init__(
-        self,
-        store: Store,
-        peers: PeerTable,
-        terms: Terms,
-        me: Author,
-        last: Record | None,
-        run: str,
+        self, history: History, peers: PeerTable, terms: Terms, me: Author, last: Record | None
     ) -> None:
-        self._run = run
-        self._store, self._peers, self._terms, self._me, self._last = store, peers, terms, me, last
-        self.round, self._clock = next_round(last), store.clock
+        self._history, self._store, self._run = history, history.store, history.run.id
+        self._peers, self._me, self._last = peers, me, last
+        self._terms = dataclasses.replace(terms, quorum=control_after(last).quorum or terms.quorum)
+        self.round, self._clock = next_round(last), self._store.clock
+        self._began = self._clock.now()
+        # The orders that this round is to take, and what the run's control will then be.
+        self._orders: orders.Orders = []
+        self._control = control_after(last)
+        self._left_out: dict[str, str] = {}
         # By kind and site: its contribution's author, and when that was first seen.
         self._come: dict[str, dict[str, tuple[Author, float]]] = {}
         self._checked: dict[tuple[str, Author], Contribution | str] = {}
@@ -102,9 +105,9 @@ class Closing:
         while True:
             stale = self._clock.now() - self._peers.looked_at > beat_for(terms.grace) / 2
             waited = self._clock.now() - began
-            self._clock.together(
-                [self._look, self._look_for_record, *[self._peers.look] * (self._leads or stale)]
-            )
+            requests = [self._look, self._look_for_record]
+            requests += [self._peers.look] * (self._leads or stale)
+            self._clock.together([*requests, *[self._look_for_orders] * self._leads])
             if self._peers.authors.get(self._me.site, self._me).job > self._me.job:
                 raise SyncError(f"another job has taken the name {self._me.site!r} meanwhile")
             yield
@@ -143,26 +146,84 @@ class Closing:
         # Parts are fetched as they come, by whoever is likely to need them.
         if len({*come, *before}) <= 2 or (self._leads and min(before, default=me) >= me):
             self._contributions(kind, payload)
-        if not (led and self._leads and self._is_ready(kind)):
+        if not (led and self._leads):
+            return None
+        if orders.needs_own_record(self._orders) or self._is_stalled(kind):
+            return self._take_orders()
+        if not self._is_ready(kind):
             return None
         found = self._contributions(kind, payload)
         if not self._is_ready(kind):  # Some were refused.
             return None
-        refused = {site: fault for site, fault in found.items() if isinstance(fault, str)}
         parts = [e for e in found.values() if isinstance(e, Contribution) and not e.abstains]
-        totals, repeating = add_up(self._last, parts) if parts else (Totals(), [])
-        # These still count for the quorum. They will drop their work as they catch up.
-        refused |= dict.fromkeys(repeating, "another site has trained on its samples")
-        parts = [part for part in parts if part.site not in repeating]
-        if not parts:  # A site that is merely slow may yet bring a sound model.
-            others = (site for site in peers.authors if site not in come)
-            if all(peers.is_gone(site, self._terms.grace) for site in others):
-                raise SyncError(f"in round {self.round}, no site has a finite model to heal from")
-            return None
+        # Those that are left out from here on still count for the quorum.
+        parts, verdict, totals = self._chosen(parts)
+        if not parts:
+            return self._without_parts(come)
         self._give_up_on(ahead)
-        record = self._record(kind, parts, payload.combine(parts), refused, ahead)
-        record = msgspec.structs.replace(record, run=self._run, totals=totals)
+        refused = {site: fault for site, fault in found.items() if isinstance(fault, str)}
+        record = msgspec.structs.replace(
+            self._record(kind, parts, payload.combine(parts), refused | self._left_out, ahead),
+            totals=totals,
+            sound=verdict.sound,
+            suspects=verdict.suspects,
+        )
         return self._store.write_once(documents.record_key(self.round), record)
+
+    def _chosen(
+        self, parts: list[Contribution]
+    ) -> tuple[list[Contribution], soundness.Verdict, Totals]:
+        """Choose the parts that count, and note why each of the others is left out."""
+        self._left_out = {}
+
+        def without(faults: dict[str, str]) -> list[Contribution]:
+            self._left_out |= {
+                part.site: faults[part.site] for part in parts if part.site in faults
+            }
+            return [part for part in parts if part.site not in faults]
+
+        parts = without(dict.fromkeys(self._control.evicted, "it has been evicted"))
+        parts = without(soundness.too_heavy(parts) if self._terms.uses_weights else {})
+        has_company = len(parts) > 1 or any(
+            beat.state in ("training", "uploading")
+            and not self._peers.is_gone(site, self._terms.grace)
+            for site, beat in self._yet_to_come([part.site for part in parts]).items()
+        )
+        verdict = soundness.judge(self._last, parts, self._control.trusted, has_company)
+        parts = without(verdict.faults)
+        totals, repeating = add_up(self._last, parts) if parts else (Totals(), [])
+        parts = without(dict.fromkeys(repeating, "another site has trained on its samples"))
+        return parts, verdict, totals
+
+    def _without_parts(self, come: Sequence[str]) -> Record | None:
+        """A site that is merely slow may yet bring a sound part. If none is left, the run fails."""
+        if self._orders:
+            return self._take_orders()
+        if not all(self._peers.is_gone(s, self._terms.grace) for s in self._yet_to_come(come)):
+            return None
+        if not self._left_out:
+            raise SyncError(f"in round {self.round}, no site has a finite model to heal from")
+        raise SyncError(
+            f"round {self.round} has no sound part{_listed(self._left_out)}. Mend that site, or if "
+            "it is right, call hsgd.Run(store).trust(name); then restart it"
+        )
+
+    def _is_stalled(self, kind: str) -> bool:
+        """Whether orders wait for a round that has no quorum, and is not about to get one."""
+        is_short = bool(self._orders) and len(self._sound(kind)) < self._terms.quorum
+        is_late = self._clock.now() - self._began > self._terms.grace
+        return is_short and is_late and not self._awaits_the_busy(kind)
+
+    def _take_orders(self) -> Record | None:
+        return orders.commit(self._history, self._last, self._orders, self._me.site)
+
+    def _yet_to_come(self, come: Sequence[str]) -> dict[str, Heartbeat]:
+        return self._peers.heartbeats({*self._peers.authors} - {*come, *self._control.evicted})
+
+    def _look_for_orders(self) -> None:
+        if new := orders.read_orders(self._store, self._control.orders):
+            self._orders = [*self._orders, *new]
+            self._control = orders.obeyed(self._last, self._orders)
 
     def _look(self) -> None:
         keys = self._store.keys(documents.folder("rounds", self.round))
@@ -225,7 +286,7 @@ class Closing:
     def _awaits_the_busy(self, kind: str) -> bool:
         """A site that is seen to take steps will come, however long its turn is."""
         peers = self._peers
-        others = set(peers.authors) - {*self.has_come(kind)}
+        others = self._yet_to_come(self.has_come(kind))
         return any(peers.is_stepping(site, self._terms.grace, surely=True) for site in others)
 
     def _is_ready(self, kind: str) -> bool:
@@ -235,7 +296,7 @@ class Closing:
             self._quorate_since.pop(kind, None)
             return False
         since = max(self._quorate_since.setdefault(kind, self._clock.now()), self._store.failed_at)
-        others = peers.heartbeats(set(peers.authors) - {*self.has_come(kind)})
+        others = self._yet_to_come(self.has_come(kind))
         awaited = [
             site
             for site, beat in others.items()
@@ -305,10 +366,17 @@ class Closing:
             },
             unsaved=(0, 0) if due else (size, count + 1),
             snapshot_by=writer if due else None,
+            run=self._run,
+            time=time.time(),
+            control=msgspec.structs.replace(self._control, finished=kind != "change"),
         )
 
     def _situation(self, kind: str) -> str:
         sound, quorum = sorted(self._sound(kind)), self._terms.quorum
-        faults = "".join(f"; {site} was left out: {e}" for site, e in self._faults(kind).items())
+        faults = _listed(self._faults(kind) | self._left_out)
         state = "has no quorum" if len(sound) < quorum else "has not been closed"
         return f"round {self.round} {state}: of {quorum} needed, {', '.join(sound)} came{faults}"
+
+
+def _listed(faults: dict[str, str]) -> str:
+    return "".join(f"; {site} was left out: {fault}" for site, fault in faults.items())

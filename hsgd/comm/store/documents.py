@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from hsgd.schedule.numbers import SITE_NAME
 
 VERSION = 2
 RUN, HEARTBEATS, SNAPSHOTS = "run.json", "sites", "snapshots"
 RECORD, LEASES = "record.json", "leases"
-BEGINNING, PLAN, QUORUM, ARRIVALS = "beginning.json", "plan.json", "quorum.json", "start/arrivals"
+BEGINNING, PLAN, ARRIVALS, ORDERS = "beginning.json", "plan.json", "start/arrivals", "orders"
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Figure = Annotated[float, Meta(ge=0, le=1e300)]
@@ -20,6 +20,7 @@ Name = Annotated[str, Meta(pattern=rf"\A{SITE_NAME}\Z")]
 Samples = list[tuple[Count, Count]]
 #: A pseudo-gradient; whole models, at the end; or only the word that a site is out of data.
 Kind = Literal["change", "model", "done"]
+Verb = Literal["pause", "resume", "stop", "reopen", "evict", "admit", "trust", "quorum", "rewind"]
 
 
 class Entry(Struct, frozen=True, array_like=True):
@@ -63,6 +64,9 @@ class Contribution(Struct, frozen=True, kw_only=True):
         interval: the steps that its levels give a turn, each of which takes ``step_seconds``.
         rates: its inner rate as constructed, and at the turn's first and last step.
         first_batches: a checksum of the inputs of its job's first steps.
+        optimizer: the name of its inner optimizer's class.
+        lengths: the Euclidean lengths of its changes, by fragment's number and for "buffers".
+        anchor_length: that of the anchors which those changes start from.
         abstains: its model is not finite. It counts for the quorum and takes the result, but has no
             part.
     """
@@ -89,6 +93,10 @@ class Contribution(Struct, frozen=True, kw_only=True):
     step_seconds: Figure = 0.0
     rates: tuple[Figure, Figure, Figure] | None = None
     first_batches: Count = 0
+    workers: Count = 0
+    optimizer: str = ""
+    lengths: dict[str, Figure] = {}
+    anchor_length: Figure = 0.0
 
 
 class SiteTotals(Struct, frozen=True, array_like=True):
@@ -113,10 +121,59 @@ class Totals(Struct, frozen=True, kw_only=True):
     sites: dict[str, SiteTotals] = {}
 
 
+class Order(Struct, frozen=True, omit_defaults=True):
+    """What the run's owner has asked for, at ``time`` by the owner's clock.
+
+    It is about a ``site``, or gives the quorum or the round ``to`` which the run is to go.
+    """
+
+    verb: Verb
+    time: Figure
+    site: Name | None = None
+    to: Count | None = None
+
+
+class Control(Struct, frozen=True, omit_defaults=True):
+    """What all orders so far amount to.
+
+    Attributes:
+        orders: how many the records have taken, and ``rounds`` which records took the latest.
+        finished: the sites have ended with their exact mean, and have not trained since.
+        trusted: the sites whose parts are never left out for their length.
+        quorum: if not 0, it replaces every site's own.
+        rewound_at: the round whose record last rewound the run, or -1.
+    """
+
+    orders: Count = 0
+    rounds: list[Count] = []
+    paused: bool = False
+    stopped: bool = False
+    finished: bool = False
+    evicted: list[str] = []
+    trusted: list[str] = []
+    quorum: Count = 0
+    rewound_at: int = -1
+
+
+class Length(Struct, frozen=True, array_like=True):
+    """A change's Euclidean length, and the steps behind it."""
+
+    length: Annotated[float, Meta(gt=0, le=1e300)]
+    steps: Count
+
+
+class SoundLengths(Struct, frozen=True, array_like=True):
+    """The longest sound change of each of the latest rounds, and the most that their median was."""
+
+    recent: Annotated[list[Length], Meta(min_length=1)]
+    peak: Length
+
+
 class Record(Struct, frozen=True, kw_only=True):
     """A round's one outcome.
 
     Attributes:
+        kind: a round of kind "control" has no parts, and only takes orders.
         turns: the rounds of kind "change" so far, this one included. Fragments take turns by it.
         leader: the site that wrote it.
         mean: if given, the parts were combined into these files, and nobody else needs them.
@@ -125,14 +182,18 @@ class Record(Struct, frozen=True, kw_only=True):
         absent: the sites that are not waited for, for as long as their heartbeats show this mark.
         unsaved: the bytes and rounds that a new site would replay.
         snapshot_by: the site that is to write a snapshot after this round.
-        run: the run's id, and ``totals`` its steps and samples. Format 1 has neither.
+        run: the run's id, and ``totals`` its steps and samples. Format 1 lacks all from here on.
+        time: when it was written, by its writer's clock. Only people read it.
+        restores: the pinned round whose model and outer state the run takes up again.
+        sound: what parts are judged by, under the keys of ``Contribution.lengths``.
+        suspects: the sites whose last part was far out of line, each with that part's round.
     """
 
     round: Count
     turns: Count
-    kind: Literal["change", "model"]
+    kind: Literal["change", "model", "control"]
     leader: Name = field(name="closer")
-    parts: Annotated[list[Contribution], Meta(min_length=1)]
+    parts: list[Contribution]
     mean: list[File] | None = None
     lateness: dict[str, Figure] = {}
     refused: dict[str, str] = {}
@@ -141,6 +202,15 @@ class Record(Struct, frozen=True, kw_only=True):
     snapshot_by: Name | None = None
     run: str = ""
     totals: Totals | None = None
+    time: Figure = 0.0
+    control: Control = field(default_factory=Control)
+    restores: Count | None = None
+    sound: dict[str, SoundLengths] = {}
+    suspects: dict[str, Count] = {}
+
+    def __post_init__(self) -> None:
+        if bool(self.parts) == (self.kind == "control"):
+            raise ValueError(f"a record of kind {self.kind} cannot have {len(self.parts)} parts")
 
     def part_of(self, site: str) -> Contribution | None:
         """Find the part under this name, whichever job has made it."""
@@ -153,10 +223,15 @@ class Record(Struct, frozen=True, kw_only=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """The state that all sites share, after the round of ``last``."""
+    """The state that all sites share, after the round of ``last``.
+
+    A pin is a snapshot too. Its files may hold an earlier state, and then it names the rounds to
+    ``replay`` on that.
+    """
 
     files: list[File]
     last: Record | None = None
+    replay: list[Count] = []
 
 
 class TensorFacts(Struct, frozen=True):
@@ -227,16 +302,20 @@ class Heartbeat(Struct, kw_only=True):
     """What a site says of itself, which it rewrites every ``beat_seconds``.
 
     Attributes:
+        state: it is "paused" by its own hours, or "held" while the whole run is paused.
         round: the one that it works towards.
         returns: how often it has caught up.
         contributed: the last round that it had a part in.
         ticks: rises while the site is at work, and stands still if only its heartbeat lives.
         has_work: whether its model holds steps that no round has taken up.
         draws: by the name of a data set, its key and its samples in all epochs.
+        planned_steps: the count at which its trainer will end, if that is known.
+        is_stuck: whether it has stood still for longer than its timeout.
+        time: when it was written, by the site's clock. The protocol does not read it.
     """
 
     token: str
-    state: Literal["joining", "training", "uploading", "paused", "left"] = "joining"
+    state: Literal["joining", "training", "uploading", "paused", "held", "left"] = "joining"
     round: Count = 0
     returns: Count = 0
     beats: Count = 0
@@ -251,6 +330,9 @@ class Heartbeat(Struct, kw_only=True):
     ticks: Count = 0
     has_work: bool = False
     draws: dict[str, tuple[str, Count]] = {}
+    planned_steps: Count = 0
+    is_stuck: bool = False
+    time: Figure = 0.0
 
     @property
     def mark(self) -> str:
@@ -278,6 +360,14 @@ def turns_after(last: Record | None) -> int:
     return 0 if last is None else last.turns
 
 
+def control_after(last: Record | None) -> Control:
+    """Say what the orders up to this record amount to."""
+    if last is None:
+        return Control()
+    # Format 1 shows the end only by the record's kind.
+    return structs.replace(last.control, finished=True) if last.kind == "model" else last.control
+
+
 def folder(kind: Literal["rounds", "data"], round_: int) -> str:
     """Name the folder of a round's documents, or of its tensors."""
     return f"{kind}/{round_:09d}"
@@ -298,8 +388,8 @@ def heartbeat_key(author: Author) -> str:
     return f"{HEARTBEATS}/{author}.sign.json"
 
 
-def snapshot_key(round_: int, kind: Literal["json", "floor"] = "json") -> str:
-    """Name the snapshot before a round, or the watermark that voids all before it."""
+def snapshot_key(round_: int, kind: Literal["json", "pin", "floor"] = "json") -> str:
+    """Name the snapshot or the pin before a round, or the watermark that voids earlier rounds."""
     return f"{SNAPSHOTS}/{round_:09d}.{kind}"
 
 
@@ -308,9 +398,9 @@ def run_marker_key(run: str) -> str:
     return f"{SNAPSHOTS}/run-{run}.json"
 
 
-def reopened_key(round_: int) -> str:
-    """Name the empty object that lets new jobs go on with a finished run, from this round."""
-    return f"{folder('rounds', round_)}/reopened.json"
+def order_key(number: int) -> str:
+    """Name one of the owner's orders, which are counted from 0."""
+    return f"{ORDERS}/{number:09d}.json"
 
 
 def lease_key(table: str, number: int) -> str:

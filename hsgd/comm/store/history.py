@@ -1,13 +1,13 @@
 """What a run leaves in the store: its description, a record of each round, and snapshots.
 
-A site reads these to catch up with the others, and removes them once they are no longer needed.
+A site reads these to catch up with the others. ``keeping.py`` says which of them stay.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,17 +15,17 @@ import msgspec
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Beginning, Record, RunSpec, Snapshot, next_round
-from hsgd.comm.store.presence import PeerTable
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
 
-#: The heartbeat of a site that has been gone for this many rounds is removed.
-_FORGOTTEN_AFTER = 1000
 _RECORDS_AT_ONCE = 16
 _EMPTIED = (
     "the store's place was emptied or reused while a site was training there. Stop all sites, and "
     "give each run a place of its own"
 )
+
+Load = Callable[[Snapshot], object]
+Replay = Callable[[list[Record]], object]
 
 
 class SnapshotIndex(NamedTuple):
@@ -34,11 +34,15 @@ class SnapshotIndex(NamedTuple):
     Attributes:
         watermark: the rounds before this one have been removed. A record found there was written by
             a site that slept through the removal, and counts for nothing.
-        snapshots: for each snapshot, the round before which it was taken, newest first.
+        snapshots: for each snapshot, the round before which it was taken, newest first. Those
+            below the watermark are ``older``: they can be loaded, but lead nowhere.
+        pins: the rounds that the owner has pinned.
     """
 
     watermark: int
     snapshots: list[int]
+    older: list[int]
+    pins: list[int]
 
 
 def read_run(store: Store) -> RunSpec | None:
@@ -63,6 +67,8 @@ def read_record(store: Store, round_: int, run: str) -> Record | None:
     record = store.read(key := documents.record_key(round_), Record)
     if record is not None and record.round != round_:
         raise Damaged(f"{key} is damaged: it is of round {record.round}")
+    if record is not None and record.restores is not None and record.restores > round_:
+        raise Damaged(f"{key} is damaged: it restores a later round")
     if record is not None and record.run not in ("", run):
         raise SyncError(f"{key} is of another run: {_EMPTIED}")
     return record
@@ -97,54 +103,84 @@ def found(store: Store, own: RunSpec) -> RunSpec:
 
 
 class History:
-    """Reads a run's snapshots and records, and removes the old ones."""
+    """Reads a run's snapshots and records."""
 
     def __init__(self, store: Store, run: RunSpec) -> None:
-        self._store, self.run, self._peers = store, run, PeerTable(store, run.id)
+        self.store, self.run = store, run
         self._is_marked = False
 
     def mark(self) -> None:
         """Put the run's id beside its snapshots, and from now on expect it in every listing."""
-        self._store.put(documents.run_marker_key(self.run.id), b"{}")
+        self.store.put(documents.run_marker_key(self.run.id), b"{}")
         self._is_marked = True
 
     def snapshot_index(self) -> SnapshotIndex:
         """List the snapshots that can be loaded. The run's first state counts as round 0's."""
-        keys = self._store.keys(documents.SNAPSHOTS)
+        keys = self.store.keys(documents.SNAPSHOTS)
         if self._is_marked and documents.run_marker_key(self.run.id) not in keys:
             raise SyncError(f"the store no longer holds this site's run: {_EMPTIED}")
         rounds = [(at, key) for key in keys if (at := documents.round_of(key)) is not None]
         watermark = max((at for at, key in rounds if key.endswith(".floor")), default=0)
-        taken = {0, *(at for at, key in rounds if key.endswith(".json"))}
+        taken = sorted({0, *(at for at, key in rounds if key.endswith(".json"))}, reverse=True)
         return SnapshotIndex(
-            watermark, sorted((at for at in taken if at >= watermark), reverse=True)
+            watermark,
+            snapshots=[at for at in taken if at >= watermark],
+            older=[at for at in taken if at < watermark],
+            pins=sorted(at for at, key in rounds if key.endswith(".pin")),
         )
 
     def snapshot(self, round_: int) -> Snapshot:
         """Read the document of the snapshot taken before this round, or raise ``Damaged``."""
-        key = documents.snapshot_key(round_)
-        snapshot = self._store.read(key, Snapshot) if round_ else self.run.start
-        if snapshot is None or next_round(snapshot.last) != round_:
-            raise Damaged(f"{key} is missing, or of another round")
-        if snapshot.last is not None and snapshot.last.run not in ("", self.run.id):
-            raise Damaged(f"{key} is of another run")
-        return snapshot
+        return self._read(round_, documents.snapshot_key(round_)) if round_ else self.run.start
+
+    def pin(self, round_: int) -> Snapshot:
+        """Read the document that pins the state before this round, or raise ``Damaged``."""
+        return self._read(round_, documents.snapshot_key(round_, "pin"))
+
+    def restore(self, snapshot: Snapshot, load: Load, replay: Replay) -> None:
+        """Bring the caller to the state of a snapshot or a pin, or raise ``Damaged``."""
+        load(snapshot)
+        for at in range(0, len(snapshot.replay), _RECORDS_AT_ONCE):
+            rounds = snapshot.replay[at : at + _RECORDS_AT_ONCE]
+            if len(records := self.records(rounds)) < len(rounds):
+                raise Damaged(f"the record of round {rounds[len(records)]} is missing")
+            self._replay(records, load, replay)
+
+    def records(self, rounds: Iterable[int]) -> list[Record]:
+        """Read these rounds' records side by side, up to the first that is missing."""
+        asked = [functools.partial(read_record, self.store, at, self.run.id) for at in rounds]
+        return list(itertools.takewhile(bool, self.store.clock.together(asked)))
+
+    def newest(self, known: Record | None = None) -> Record | None:
+        """Read the newest record, and no tensors. It is quicker if an earlier one is ``known``."""
+        if known is not None and not self.has_passed(known):
+            return known
+        return self.follow(known, known is not None, lambda _: None, lambda _: None)
+
+    def has_passed(self, last: Record | None) -> bool:
+        """Whether the round after this record is over."""
+        round_ = next_round(last)
+        return bool(self.records([round_])) or self.snapshot_index().watermark > round_
+
+    def has_gone_on(self, last: Record | None) -> bool:
+        """Whether a site has trained for the round after this record, or that round is over."""
+        round_ = next_round(last)
+        keys = self.store.keys(documents.folder("rounds", round_))
+        kinds = {found[1] for found in map(documents.author_of, keys) if found}
+        is_begun = "change" in kinds or documents.record_key(round_) in keys
+        return is_begun or self.snapshot_index().watermark > round_
 
     def follow(
-        self,
-        last: Record | None,
-        has_state: bool,
-        load: Callable[[Snapshot], object],
-        replay: Callable[[list[Record]], object],
+        self, last: Record | None, has_state: bool, load: Load, replay: Replay
     ) -> Record | None:
         """Bring the caller up to date with the run, and return the newest record.
 
-        If the caller ``has_state``, that is the state after ``last``, and the later records are
-        passed to ``replay``. First it must ``load`` a snapshot if it has no state, if its next
+        If the caller ``has_state``, that is the state after ``last``, and the later records with
+        parts go to ``replay``. First it must ``load`` a snapshot if it has no state, if its next
         record has been removed, or if it is two snapshots or more behind. Whenever something turns
         out to be damaged, it starts over from the newest snapshot that it has not tried.
         """
-        began, faults, tried = self._store.clock.now(), list[str](), set[int]()
+        began, faults, tried = self.store.clock.now(), list[str](), set[int]()
         while True:
             index, at = self.snapshot_index(), next_round(last)
             newer = sum(taken > at for taken in index.snapshots)
@@ -155,13 +191,13 @@ class History:
                         raise SyncError(f"no snapshot leads to the present: {'; '.join(faults)}")
                     tried.add(at)
                     load(snapshot := self.snapshot(at))
-                    last, began = snapshot.last, self._store.clock.now()
+                    last, began = snapshot.last, self.store.clock.now()
                 for records in self._records_from(at):
-                    replay(records)
+                    self._replay(records, load, replay)
                     last = records[-1]
-                    if self._store.clock.now() - began > self._store.timeout:
+                    if self.store.clock.now() - began > self.store.timeout:
                         raise SyncError(
-                            f"this site has not caught up in {self._store.timeout:g} s: its link "
+                            f"this site has not caught up in {self.store.timeout:g} s: its link "
                             "may be too slow to fetch rounds as fast as the others hold them"
                         )
                 if has_state := self.snapshot_index().watermark <= at:
@@ -169,34 +205,25 @@ class History:
             except Damaged as error:
                 has_state, faults = False, [*faults[-2:], str(error)]
 
-    def tidy(self, kept_rounds: int, grace: float) -> None:
-        """Remove what is older than the last two snapshots, unless a joining site may need it.
+    def _replay(self, records: list[Record], load: Load, replay: Replay) -> None:
+        """A rewind replaces the state, so the records before it need not be replayed."""
+        for at, record in reversed([*enumerate(records)]):
+            if record.restores is not None:
+                self.restore(self.pin(record.restores), load, replay)
+                records = records[at:]
+                break
+        if with_parts := [record for record in records if record.parts]:
+            replay(with_parts)
 
-        At least ``kept_rounds`` rounds before the newest snapshot stay. The watermark is written
-        first, so that a site which reads meanwhile can tell a removed round from one that is yet to
-        come.
-        """
-        store, peers, index = self._store, self._peers, self.snapshot_index()
-        peers.look()
-        heartbeats = peers.heartbeats(peers.authors)
-        joining = (site for site, heartbeat in heartbeats.items() if heartbeat.state == "joining")
-        if any(not peers.is_gone(site, grace) for site in joining):
-            return
-        newest, *older = index.snapshots
-        watermark = next((taken for taken in older if taken <= newest - kept_rounds), 0)
-        if watermark <= index.watermark:
-            return
-        store.put(documents.snapshot_key(watermark, "floor"), b"{}")
-        keys = [key for kind in ("rounds", "data", documents.SNAPSHOTS) for key in store.keys(kind)]
-        old = [
-            key for key in keys if (at := documents.round_of(key)) is not None and at < watermark
-        ]
-        if not index.watermark:  # the first state, and what founders that died have left
-            old += set(store.keys("start")) - {file.key for file in self.run.base}
-        for site, heartbeat in heartbeats.items():
-            if heartbeat.round < watermark - _FORGOTTEN_AFTER and peers.is_gone(site, grace):
-                old.append(documents.heartbeat_key(peers.authors[site]))
-        store.delete([key for key in old if not key.endswith("/trial")])
+    def _read(self, round_: int, key: str) -> Snapshot:
+        snapshot = self.store.read(key, Snapshot)
+        if snapshot is None or next_round(snapshot.last) != round_:
+            raise Damaged(f"{key} is missing, or of another round")
+        if snapshot.last is not None and snapshot.last.run not in ("", self.run.id):
+            raise Damaged(f"{key} is of another run")
+        if any(at >= round_ for at in snapshot.replay):  # Restoring it might never end.
+            raise Damaged(f"{key} is damaged: it names later rounds")
+        return snapshot
 
     def _records_from(self, first: int) -> Iterator[list[Record]]:
         """Yield the records from round ``first`` on, in batches that are fetched side by side.
@@ -206,8 +233,7 @@ class History:
         """
         for start in itertools.count(first, _RECORDS_AT_ONCE):
             rounds = range(start, start + _RECORDS_AT_ONCE)
-            asked = [functools.partial(read_record, self._store, at, self.run.id) for at in rounds]
-            if found := list(itertools.takewhile(bool, self._store.clock.together(asked))):
+            if found := self.records(rounds):
                 yield found
             if len(found) < len(rounds):
                 return

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 from hsgd.comm.store import documents
@@ -29,6 +30,8 @@ class Request(NamedTuple):
         wanted: how many more it would like, and ``unit`` how many it takes in a step.
         keeps: if given, all that it still wants of what it holds.
         is_idle: it has nothing to train on but what it ``keeps``, and no round is waiting for it.
+        rewound_at: the round of the run's last rewind. Each rewind begins a new table.
+        unheard: the sites that are evicted, or whose parts are being left out.
     """
 
     data: str
@@ -38,6 +41,8 @@ class Request(NamedTuple):
     unit: int
     keeps: Ranges | None = None
     is_idle: bool = False
+    rewound_at: int = -1
+    unheard: Collection[str] = ()
 
 
 class Grant(NamedTuple):
@@ -68,7 +73,9 @@ class Leasing:
     def ask(self, request: Request) -> Grant:
         """Update this site's lease, and try again whenever another site was quicker."""
         store, began = self._store, self._store.clock.now()
-        table_name = hashlib.sha256(request.data.encode()).hexdigest()[:16]
+        table_name = hashlib.sha256(f"{request.data} {request.rewound_at}".encode()).hexdigest()[
+            :16
+        ]
         if not self._has_asked:
             self._introduce(request, table_name)
         while True:
@@ -132,11 +139,13 @@ class Leasing:
             return ranges.without(everything, done, own, *(e.held for e in leases.values()))
 
         # A site that has only fallen silent may yet return, so its samples are the last to go.
+        # So are those of a site whose parts are left out, which would otherwise hold them for ever.
         if request.wanted and not unclaimed():
             leases = {
                 s: e
                 for s, e in leases.items()
-                if not self._is_away(s, request.is_idle and not e.is_last)
+                if s not in request.unheard
+                and not self._is_away(s, request.is_idle and not e.is_last)
             }
         free = unclaimed()
         count, left = 0, ranges.size(free)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import documents, keeping, orders
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.closing import Closing, RoundPayload, Terms
 from hsgd.comm.store.documents import (
@@ -18,12 +18,14 @@ from hsgd.comm.store.documents import (
     Record,
     RunSpec,
     Snapshot,
+    control_after,
     next_round,
 )
-from hsgd.comm.store.history import History
-from hsgd.comm.store.presence import PeerTable, Presence
+from hsgd.comm.store.history import History, Load, Replay
+from hsgd.comm.store.presence import PeerTable, Presence, beat_for, works_after
+from hsgd.comm.store.soundness import outweighs
 from hsgd.comm.store.store import Store
-from hsgd.errors import SyncError
+from hsgd.errors import MismatchError, SyncError
 
 _log = logging.getLogger("hsgd")
 
@@ -46,22 +48,34 @@ class Member:
         self._closing: Closing | None = None
         self.keep_awake: Callable[[], object] = lambda: None
         self._saving, self._watermark_seen_at = False, 0.0
+        self._is_tidying = False
 
     def catch_up(
-        self,
-        last: Record | None,
-        has_state: bool,
-        load: Callable[[Snapshot], object],
-        replay: Callable[[list[Record]], object],
+        self, last: Record | None, has_state: bool, load: Load, replay: Replay
     ) -> Record | None:
         """Follow the history to its newest record, and return that. The others then wait for us."""
-        if self.presence.heartbeat.state != "joining":
+        beat = self.presence.heartbeat
+        if beat.state not in ("joining", "held"):  # After a pause, all sites wait for each other.
             self.presence.announce(state="joining")
         last = self.history.follow(last, has_state, load, replay)
+        # An order may have been given while no site was alive to take it.
+        if not beat.returns and (pending := orders.pending_after(self._store, last)):
+            orders.commit(self.history, last, pending, self.presence.author.site)
+            last = self.history.follow(last, True, load, replay)
+        self._require_admitted(last)
         self._note_end(last)
-        returns = self.presence.heartbeat.returns + 1
-        self.presence.announce(state="training", round=next_round(last), returns=returns)
+        state = "held" if control_after(last).paused else "training"
+        self.presence.announce(state=state, round=next_round(last), returns=beat.returns + 1)
         return last
+
+    def is_still_held(self, last: Record | None, waited: float) -> bool:
+        """Wait a little in a paused run, and say whether it still stands at this record."""
+        if self.presence.heartbeat.state != "held":
+            self.presence.announce(state="held")
+        self._store.pause(waited, beat_for(self._terms.grace))
+        if pending := orders.pending_after(self._store, last):  # Their author may have died.
+            orders.commit(self.history, last, pending, self.presence.author.site)
+        return not self.history.has_passed(last)
 
     def await_the_rest(self, last: Record | None, contribution: Contribution) -> float | None:
         """Say that this site is out of data, and wait to learn whether the others are.
@@ -81,44 +95,28 @@ class Member:
     ) -> Record | None:
         """Contribute to the round after ``last``, and return its record, which may lack this site.
 
-        Return ``None`` if that record is out of reach, or if the contribution was of whole models
-        and another site turns out to be training still.
+        Return ``None`` if that record is out of reach, if the run is paused, or if the contribution
+        was of whole models and another site turns out to be training still.
         """
+        if self._is_halted(last):
+            return None
         self.presence.note(state="uploading", round=next_round(last))
         files = payload.upload()
         contribution = msgspec.structs.replace(contribution, files=files, saving=self._saving)
-        closing = self._contribute(last, contribution)
-        self.presence.note(state="training")
-        for _ in closing.looks(contribution.kind, self.keep_awake):
-            if not closing.record and contribution.kind == "model" and closing.has_come("change"):
-                return None
-            if record := closing.record or closing.try_to_close(contribution.kind, payload):
+        while (record := self._outcome(last, contribution, payload)) is not None:
+            # A record that only takes orders leaves the model as it is, so the part still fits.
+            if record.parts or record.restores is not None or self._is_halted(record):
                 return self._taken(record, contribution, payload)
-            if self._is_removed(closing):
-                return None
-        raise AssertionError
+            last = record
+        return None
 
     def has_ended(self, last: Record | None) -> bool:
         """Whether the run is finished: its last round was an end, and nothing has followed that."""
-        if last is None or last.kind != "model":
+        if not control_after(last).finished:
             return False
         self._peers.look()
-        beats, round_ = self._peers.heartbeats(self._peers.authors).values(), next_round(last)
-        went_on = any(
-            beat.has_work and beat.round == round_
-            for beat in beats
-            if beat.token != self.presence.heartbeat.token
-        )
-        return not went_on and not self.is_awaited(last, documents.reopened_key(round_))
-
-    def is_awaited(self, last: Record | None, *signs: str) -> bool:
-        """Whether another site has trained for the next round or closed it, or a sign is there."""
-        round_ = next_round(last)
-        keys = self._store.keys(documents.folder("rounds", round_))
-        kinds = {found[1] for found in map(documents.author_of, keys) if found}
-        if "change" in kinds or not keys.keys().isdisjoint([documents.record_key(round_), *signs]):
-            return True
-        return self.history.snapshot_index().watermark > round_
+        beats = self._peers.heartbeats({*self._peers.authors} - {self.presence.author.site})
+        return not (works_after(last, beats.values()) or self.history.has_gone_on(last))
 
     def publish(self, last: Record, files: Callable[[], list[File]], kept_rounds: int) -> None:
         """In the background, publish a snapshot once its ``files`` are there, and then tidy up."""
@@ -127,16 +125,69 @@ class Member:
             try:
                 snapshot = Snapshot(files(), last)
                 self.history.snapshot_index()  # This raises if the store has lost the run.
-                self._store.write(documents.snapshot_key(next_round(last)), snapshot)
-                self.history.tidy(kept_rounds, self._terms.grace)
+                self._store.write(key := documents.snapshot_key(next_round(last)), snapshot)
+                if self.history.snapshot_index().watermark > next_round(last):
+                    self._store.delete([key])  # It took so long that its files may be gone.
+                peers = PeerTable(self._store, self.history.run.id)
+                self._is_tidying = True
+                self._store.require_open()
+                keeping.tidy(self.history, peers, kept_rounds, self._terms.grace)
             except (SyncError, Damaged) as error:
                 if not self._store.closed:
                     _log.warning("the snapshot after round %d failed: %s", last.round, error)
             finally:
-                self._saving = False
+                self._saving = self._is_tidying = False
 
         self._saving = True
         self._store.clock.spawn(job)
+
+    def leave(self) -> None:
+        """Say that this site has left, and finish a removal, so that the store then stays as is."""
+        self.presence.leave()
+        while self._is_tidying:
+            self._store.clock.sleep(0.01)
+
+    def _outcome(
+        self, last: Record | None, contribution: Contribution, payload: RoundPayload
+    ) -> Record | None:
+        closing = self._contribute(last, contribution)
+        self.presence.note(state="training", round=closing.round)
+        for _ in closing.looks(contribution.kind, self.keep_awake):
+            if not closing.record and contribution.kind == "model" and closing.has_come("change"):
+                return None
+            if record := closing.record or closing.try_to_close(contribution.kind, payload):
+                return record
+            if self._is_removed(closing):
+                return None
+        raise AssertionError
+
+    def _is_halted(self, last: Record | None) -> bool:
+        control = control_after(last)
+        return control.paused or control.stopped or self.presence.author.site in control.evicted
+
+    def _require_admitted(self, last: Record | None) -> None:
+        """Refuse a site that is evicted, or whose weight is a slip beside those of the others."""
+        name, own = self.presence.author.site, self.presence.heartbeat
+        if name in control_after(last).evicted:
+            raise SyncError(
+                f"site {name} has been evicted from the run. To let it back in, call "
+                f"hsgd.Run(store).admit({name!r})"
+            )
+        parts = {part.site: part for part in (last.parts if last else ())}
+        if not self._terms.uses_weights or (name in parts and parts[name].weight == own.weight):
+            return
+        others: dict[str, Contribution | Heartbeat] = {**parts}
+        if own.weight != own.workers:  # It may be too heavy for sites that have yet to contribute.
+            self._peers.look()
+            beats = self._peers.heartbeats(self._peers.authors).items()
+            others |= {site: beat for site, beat in beats if beat.state != "left"}
+        for site, other in others.items():
+            if site != name and (outweighs(own, other) or outweighs(other, own)):
+                raise MismatchError(
+                    f"site {name} has a weight of {own.weight:g} and site {site} of "
+                    f"{other.weight:g}, so one would take the model over. Give weight= on all "
+                    "sites, in the same unit, or on none"
+                )
 
     def _contribute(self, last: Record | None, contribution: Contribution) -> Closing:
         author, round_ = self.presence.author, next_round(last)
@@ -145,8 +196,7 @@ class Member:
         write = functools.partial(self._store.write, key, contribution)
         self._store.clock.together([write, self.history.snapshot_index])
         if self._closing is None or self._closing.round != round_:
-            run = self.history.run.id
-            self._closing = Closing(self._store, self._peers, self._terms, author, last, run)
+            self._closing = Closing(self.history, self._peers, self._terms, author, last)
             self._watermark_seen_at = self._store.clock.now()
         return self._closing
 
@@ -182,7 +232,7 @@ class Member:
 
     def _note_end(self, record: Record | None) -> None:
         """Work from before the run's end must not look as if this site had gone on after it."""
-        if record is not None and record.kind == "model":
+        if control_after(record).finished:
             self.presence.note(has_work=False)
 
     def _is_removed(self, closing: Closing) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ import msgspec
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Author, Heartbeat
+from hsgd.comm.store.documents import Author, Heartbeat, Record, next_round
 from hsgd.comm.store.store import Store
 from hsgd.errors import MismatchError, SyncError
 
@@ -19,11 +20,18 @@ from hsgd.errors import MismatchError, SyncError
 _LEAST_WATCH = 1.5
 #: A beat and an announcement may still be on their way when their site dies.
 _POSTHUMOUS_WRITES = 2
+#: One beat may be lost, and the next be late.
+SILENT_AFTER_BEATS = 2.4
 
 
 def beat_for(grace: float) -> float:
     """Choose the seconds between a site's heartbeats, so that a grace spans several."""
     return min(max(grace / 4, 0.02), 5.0)
+
+
+def works_after(last: Record | None, heartbeats: Iterable[Heartbeat]) -> bool:
+    """Whether any of these sites has taken steps for the round after this record."""
+    return any(beat.has_work and beat.round == next_round(last) for beat in heartbeats)
 
 
 class PeerTable:
@@ -70,7 +78,7 @@ class PeerTable:
         heartbeat = self.heartbeats([site]).get(site)
         if heartbeat is None or heartbeat.state == "left":
             return True
-        return self.silence(site) >= max(grace, 2.4 * heartbeat.beat_seconds)
+        return self.silence(site) >= max(grace, SILENT_AFTER_BEATS * heartbeat.beat_seconds)
 
     def is_stepping(self, site: str, patience: float, surely: bool = False) -> bool:
         """Whether a site has shown progress within ``patience`` seconds, or three of its steps.
@@ -81,7 +89,11 @@ class PeerTable:
             return False
         _, since, has_moved = self._ticks[self.authors[site]]
         stood = self.looked_at - max(since, self._store.failed_at)
-        limit = max(patience, 3 * beat.step_seconds + beat.beat_seconds, 2.4 * beat.beat_seconds)
+        limit = max(
+            patience,
+            3 * beat.step_seconds + beat.beat_seconds,
+            SILENT_AFTER_BEATS * beat.beat_seconds,
+        )
         return stood < limit and (has_moved or not surely)
 
     def _read(self, author: Author) -> None:
@@ -100,6 +112,7 @@ class Presence:
 
     def __init__(self, store: Store, site: str, heartbeat: Heartbeat) -> None:
         self._store, self.heartbeat, peers = store, heartbeat, PeerTable(store, heartbeat.run)
+        self._moved_at = store.clock.now()
         peers.look()
         before, began = peers.authors.get(site), store.clock.now()
         taken = MismatchError(f"a live site in this run is named {site!r} already")
@@ -128,6 +141,7 @@ class Presence:
 
     def note(self, **changes: Any) -> None:
         """Change fields of the heartbeat, for the next beat to carry."""
+        self._moved_at = self._store.clock.now()
         for name, value in changes.items():
             if self.heartbeat.state != "left":
                 setattr(self.heartbeat, name, value)
@@ -146,7 +160,9 @@ class Presence:
     def _write(self) -> None:
         while True:
             self.heartbeat.beats += 1
-            written = msgspec.structs.replace(self.heartbeat)
+            stood = self._store.clock.now() - self._moved_at
+            is_stuck = self.heartbeat.state == "training" and stood > self._store.timeout
+            written = msgspec.structs.replace(self.heartbeat, time=time.time(), is_stuck=is_stuck)
             self._store.write(self._key, written)
             if written.beats == self.heartbeat.beats or written.state == self.heartbeat.state:
                 return

@@ -54,10 +54,15 @@ def add_up(last: Record | None, parts: Sequence[Contribution]) -> tuple[Totals, 
     return totals, repeating
 
 
+def go_by_samples(parts: Sequence[Contribution]) -> bool:
+    """Whether all sites draw from one data set, so that their weights do not matter."""
+    all_draw = all(part.samples is not None for part in parts) and any(p.samples for p in parts)
+    return all_draw and len({part.data for part in parts}) == 1
+
+
 def shares_of(parts: Sequence[Contribution]) -> list[float]:
     """Weigh the parts: by their samples if all sites draw from one data set, and else by weight."""
-    by_samples = all(part.samples is not None for part in parts) and any(p.samples for p in parts)
-    by_samples = by_samples and len({part.data for part in parts}) == 1
+    by_samples = go_by_samples(parts)
     sizes = [float(part.samples or 0) if by_samples else part.weight for part in parts]
     return [size / sum(sizes) for size in sizes]
 

@@ -1,0 +1,140 @@
+"""Which of a run's history stays in the store: the latest rounds, older snapshots, and pins.
+
+Removing and pinning may happen at the same time, on different machines. So whoever removes first
+announces that, and then looks for pins. Whoever pins first writes the pin, and then looks for such
+an announcement. One of the two always sees the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from hsgd.comm.store import documents
+from hsgd.comm.store.bucket import Damaged
+from hsgd.comm.store.documents import Snapshot
+from hsgd.comm.store.history import History, SnapshotIndex
+from hsgd.comm.store.presence import PeerTable
+
+#: The heartbeat of a site that has been gone for this many rounds is removed.
+_FORGOTTEN_AFTER = 1000
+#: A snapshot goes if the ages of its two neighbours are within this factor. They then about double.
+_CLOSE_IN_AGE = 3
+
+
+def thinned(older: Sequence[int], watermark: int, newest: int) -> list[int]:
+    """Choose which of the ``older`` snapshots stay. They come newest first, and end with round 0.
+
+    >>> thinned(range(98, -1, -1), watermark=99, newest=100)
+    [97, 91, 73, 19, 0]
+    """
+    kept = [watermark]
+    for at, following in zip(older, [*older[1:], None], strict=True):
+        if following is None or newest - following > _CLOSE_IN_AGE * (newest - kept[-1]):
+            kept.append(at)
+    return kept[1:]
+
+
+def tidy(history: History, peers: PeerTable, kept_rounds: int, grace: float) -> None:
+    """Remove the rounds before the last two snapshots, and thin the older snapshots out.
+
+    At least ``kept_rounds`` rounds before the newest snapshot stay, and all if a joining site may
+    need them. The watermark is written first, so that a site which reads meanwhile can tell a
+    removed round from one that is yet to come.
+    """
+    store, index = history.store, history.snapshot_index()
+    peers.look()
+    heartbeats = peers.heartbeats(peers.authors)
+    joining = (site for site, heartbeat in heartbeats.items() if heartbeat.state == "joining")
+    if any(not peers.is_gone(site, grace) for site in joining):
+        return
+    newest, *earlier = index.snapshots
+    watermark = next((taken for taken in earlier if taken <= newest - kept_rounds), 0)
+    if watermark <= index.watermark:
+        return
+    store.put(documents.snapshot_key(watermark, "floor"), b"{}")
+    older = [taken for taken in (*earlier, *index.older) if taken < watermark]
+    store.delete(
+        [documents.snapshot_key(at) for at in {*older} - {*thinned(older, watermark, newest)}]
+    )
+    files, rounds = _needed(history, watermark)
+    keys = [key for kind in ("rounds", "data") for key in store.keys(kind)]
+    keys += [key for key in store.keys(documents.SNAPSHOTS) if key.endswith(".floor")]
+    old = [
+        key
+        for key in keys
+        if (at := documents.round_of(key)) is not None and at < watermark
+        if at not in rounds or key.endswith(".floor")
+    ]
+    if not index.watermark:  # Founders that have died may have left files.
+        old += [key for key in store.keys("start") if not key.endswith("/trial")]
+    for site, heartbeat in heartbeats.items():
+        if heartbeat.round < watermark - _FORGOTTEN_AFTER and peers.is_gone(site, grace):
+            old.append(documents.heartbeat_key(peers.authors[site]))
+    store.delete([key for key in old if key not in files])
+
+
+def kept(history: History) -> list[int]:
+    """List the rounds that have a snapshot or a pin, oldest first."""
+    index = history.snapshot_index()
+    rounds = {*index.snapshots, *index.older, *index.pins}
+    if index.watermark and not _is_whole(history, history.run.start):
+        rounds.remove(0)  # Earlier releases have removed the first state.
+    return sorted(rounds)
+
+
+def pin(history: History, round_: int) -> bool:
+    """Keep the state before this round for good. False if the store no longer leads to it.
+
+    No tensor moves: the pin names a snapshot, and the rounds to replay on it.
+    """
+    store, index = history.store, history.snapshot_index()
+    if round_ in index.pins:
+        return _is_whole(history, history.pin(round_))
+    if (start := _start_for(index, round_)) is None:
+        return False
+    try:
+        own = history.snapshot(start)
+        for record in (records := history.records(range(start, round_))):
+            if record.restores is None:
+                own = Snapshot(own.files, record, [*own.replay, record.round])
+            else:
+                restored = history.pin(record.restores)
+                own = Snapshot(restored.files, record, restored.replay)
+    except Damaged:
+        return False
+    if len(records) < round_ - start:
+        return False
+    store.write(key := documents.snapshot_key(round_, "pin"), own)
+    index = history.snapshot_index()
+    is_safe = start in index.snapshots or (start == round_ and start in index.older)
+    if not (is_pinned := is_safe and _is_whole(history, own)):
+        store.delete([key])
+    return is_pinned
+
+
+def _start_for(index: SnapshotIndex, round_: int) -> int | None:
+    """Find the newest snapshot from which the records lead to this round."""
+    if round_ in index.older:
+        return round_
+    return next((taken for taken in index.snapshots if taken <= round_), None)
+
+
+def _needed(history: History, watermark: int) -> tuple[set[str], set[int]]:
+    """List the files and the rounds that the base, the older snapshots and the pins consist of."""
+    index, files, rounds = history.snapshot_index(), [*history.run.base], set[int]()
+    taken = [at for at in (*index.snapshots, *index.older) if at < watermark]
+    for read, numbers in ((history.snapshot, taken), (history.pin, index.pins)):
+        for number in numbers:
+            with contextlib.suppress(Damaged):  # It has just been removed, or is of no use.
+                snapshot = read(number)
+                files += snapshot.files
+                rounds.update(snapshot.replay)
+    return {file.key for file in files}, rounds
+
+
+def _is_whole(history: History, snapshot: Snapshot) -> bool:
+    try:
+        return all(history.store.size(file.key) == file.size for file in snapshot.files)
+    except (FileNotFoundError, Damaged):
+        return False
