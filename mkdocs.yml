@@ -28,6 +28,9 @@ nav:
   - Training:
       - multi-host.md
       - sites.md
+      - operating.md
+      - clusters.md
+      - security.md
       - store-format.md
       - options.md
       - planning.md
