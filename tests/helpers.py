@@ -95,6 +95,12 @@ def nesterov(lr=0.7, momentum=0.9):
     return functools.partial(torch.optim.SGD, lr=lr, momentum=momentum, nesterov=True)
 
 
+def clipped(changes, shares):
+    """An aggregate whose result depends on the weights, and on where changes are measured from."""
+    lengths = changes.norm(dim=1, keepdim=True)
+    return shares @ (changes * (2 / lengths).clamp(max=1))
+
+
 def every_option(compress="int4"):
     """Two levels for four workers. Rounds of both are in flight at times."""
     shared = {"compress": compress, "correct_drift": True, "outer_optimizer": nesterov(0.7, 0.5)}

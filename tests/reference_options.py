@@ -64,8 +64,26 @@ def quantise(values, codec):
     return np.concatenate(parts)
 
 
+def aggregate(kind, changes, weights):
+    """The median, or the weighted mean of changes that are clipped to a length of 2."""
+    if kind == "median":
+        return np.median(list(changes.values()), axis=0)
+    clipped = {c: each * 2 / np.maximum(np.linalg.norm(each), 2) for c, each in changes.items()}
+    return mean_of(clipped, weights, changes)
+
+
+def aggregate_without_anchor(kind, values, weights):
+    rows = list(values.values())
+    middle = np.median(rows, axis=0)
+    result = middle + aggregate(kind, {c: each - middle for c, each in values.items()}, weights)
+    return np.clip(result, np.min(rows, axis=0), np.max(rows, axis=0))
+
+
 class Run:
-    """``turns[level]`` is the fragment that holds this tensor. A hidden matrix has a ``shape``."""
+    """``turns[level]`` is the fragment that holds this tensor. A hidden matrix has a ``shape``.
+
+    ``variance`` is a buffer, a running mean of the squared gradient, that travels with this tensor.
+    """
 
     def __init__(self, start, tree, options, weights, turns, seed=0, shape=None):
         self.shape = shape
@@ -73,6 +91,7 @@ class Run:
         self.seed, self.everyone = seed, range(len(weights))
         self.x = [start] * len(weights)
         self.velocity = [0 * start] * len(weights)
+        self.variance = [1 + 0 * start] * len(weights)
         self.terms = [[0 * start] * len(weights) for _ in tree]
         self.groups, self.flights = {}, []
         for level, groups in enumerate(tree):
@@ -86,7 +105,9 @@ class Run:
 
     def step(self, step, gradient, lr, beta, warmup=0, counts=None):
         for j in (j for j in self.everyone if not counts or step <= counts[j]):
-            corrected = gradient(j, step, self.x[j]) + sum(terms[j] for terms in self.terms)
+            own = gradient(j, step, self.x[j])
+            self.variance[j] = (self.variance[j] + own**2) / 2
+            corrected = own + sum(terms[j] for terms in self.terms)
             self.velocity[j] = beta * self.velocity[j] + corrected
             self.x[j] = self.x[j] - lr * self.velocity[j]
             for group in (each for each in self.groups.values() if j in each.members):
@@ -117,16 +138,41 @@ class Run:
     def rest(self, group, under):
         """Its members are all out of data. No rule moves their mean."""
         if under:
-            group.last = mean_of(self.x, self.weights, group.members)
+            group.last = self.combined(group, self.x, group.members, anchored=True)
             self.x = [group.last if j in group.members else x for j, x in enumerate(self.x)]
+            variance = self.combined(group, self.variance, group.members)
+            for j in group.members:
+                self.variance[j] = variance
             for inner in self.groups.values():
                 if inner.level < group.level and inner.members[0] in group.members:
                     inner.last = group.last
 
+    def combined(self, group, values, workers, anchored=False):
+        """One value for these of its members: each level's aggregate or mean, innermost first."""
+        children = [[j for j in child if j in workers] for child in group.children]
+        weights = [sum(self.weights[j] for j in child) for child in children]
+        inner = {
+            j: g for g in self.groups.values() if g.level == group.level - 1 for j in g.members
+        }
+        own = {
+            c: self.combined(inner[child[0]], values, child, anchored)
+            if inner
+            else values[child[0]]
+            for c, child in enumerate(children)
+            if child
+        }
+        if not (kind := self.option(group, "aggregate")):
+            return mean_of(own, weights, own)
+        if not anchored:
+            return aggregate_without_anchor(kind, own, weights)
+        return group.last + aggregate(kind, {c: x - group.last for c, x in own.items()}, weights)
+
     def synchronize(self):
         self.land(math.inf)
-        mean = mean_of(self.x, self.weights, self.everyone)
+        last = self.groups[len(self.tree) - 1, 0]
+        mean = self.combined(last, self.x, self.everyone, anchored=True)
         self.x = [mean for _ in self.everyone]
+        self.variance = [self.combined(last, self.variance, self.everyone)] * len(self.x)
         for group in self.groups.values():
             group.last = mean
             group.sums.clear()
@@ -148,10 +194,12 @@ class Run:
                 group.errors[c] = change - sent[c]
         sent = self.scaled(sent, weights, step)
         change = mean_of(sent, weights, drawn)
-        if self.option(group, "aggregate"):
-            change = np.median(list(sent.values()), axis=0)
+        if kind := self.option(group, "aggregate"):
+            change = aggregate(kind, sent, weights)
         if self.option(group, "adaptive_rate"):
             lengths = mean_of({c: each @ each for c, each in sent.items()}, weights, drawn)
+            if kind and len(sent) > 2:
+                lengths = np.median([each @ each for each in sent.values()])
             most = sum(weights[c] for c in drawn) ** 2 / sum(weights[c] ** 2 for c in drawn)
             change = change * np.sqrt(np.clip(lengths / (change @ change + 1e-300), 1, most))
         change = self.requantise(group, "change", change)
@@ -171,11 +219,15 @@ class Run:
         group.last = group.last + change
         group.sums.clear()
 
+        heard = [j for c in drawn for j in children[c]]
+        mean = self.combined(group, self.variance, heard)
+        variances = {j: (self.variance[j], mean) for j in group.members}
         every, velocities = self.option(group, "average_state_every"), {}
         if every and math.ceil(step / group.period) % every == 0:
-            mean = mean_of(self.velocity, self.weights, [j for c in drawn for j in children[c]])
+            mean = self.combined(group, self.velocity, heard)
             velocities = {j: (self.velocity[j], mean) for j in group.members}
-        return {j: group.last + left[j] - self.x[j] for j in group.members}, gains, velocities
+        moves = {j: group.last + left[j] - self.x[j] for j in group.members}
+        return moves, gains, velocities, variances
 
     def scaled(self, changes, weights, step):
         """Inside one job, steps are not counted. Sites would scale their changes by theirs."""
@@ -198,12 +250,15 @@ class Run:
     def land(self, step):
         for flight in sorted((f for f in self.flights if f[0] <= step), key=lambda f: f[1].level):
             self.flights = [each for each in self.flights if each is not flight]
-            _, group, moves, gains, velocities = flight
+            _, group, moves, gains, velocities, variances = flight
             self.move(group, moves)
             for j in group.members:
                 self.terms[group.level][j] = self.terms[group.level][j] + gains.get(j, 0)
             for j, (before, mean) in velocities.items():
                 self.velocity[j] = self.velocity[j] + (mean - before)
+            for j, (before, mean) in variances.items():
+                moved = self.variance[j] + (mean - before)
+                self.variance[j] = np.where(moved <= 0, mean, moved)
 
     def requantise(self, group, name, mean):
         if len(group.children) <= 2:

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from hsgd import FlatSpectrum, Level, TopK
-from tests.helpers import nesterov
+from tests.helpers import clipped, nesterov
 
 
 @st.composite
@@ -35,6 +35,8 @@ def levels_of(tree):
 
 shapes = st.lists(st.lists(st.integers(0, 5), max_size=3).map(tuple), min_size=1, max_size=4)
 
+aggregates = st.sampled_from(["median", "clipped"])
+
 
 @st.composite
 def trees_with_options(draw, **limits):
@@ -63,7 +65,9 @@ def trees_with_options(draw, **limits):
             "adaptive_rate": draw(st.booleans()),
         }
         chosen |= {name: True for name, fits in fitting.items() if fits and draw(st.booleans())}
-        chosen |= {} if draw(st.integers(0, 3)) else {"aggregate": "median"}
+        chosen |= {} if draw(st.integers(0, 3)) else {"aggregate": draw(aggregates)}
+        if any("aggregate" in own for own in (*options, chosen)):
+            chosen.pop("correct_drift", None)
         options.append(chosen if draw(st.integers(0, 4)) else {})
     return tree, weights, options
 
@@ -78,6 +82,8 @@ def levels_with(tree, options):
             chosen["outer_optimizer"] = nesterov(*chosen.pop("outer"))
         if isinstance(chosen.get("compress"), float):
             chosen["compress"] = TopK(chosen["compress"])
+        if chosen.get("aggregate") == "clipped":
+            chosen["aggregate"] = clipped
         return dataclasses.replace(level, **chosen)
 
     return [changed(*each) for each in zip(levels_of(tree), options, strict=True)]

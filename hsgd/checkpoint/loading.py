@@ -27,7 +27,7 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -
     """Restore the newest checkpoint in ``directory`` and return this rank's extra. Collective.
 
     With the same workers, shards and levels, training goes on bit for bit. Otherwise all start from
-    the weighted mean and get worker 0's extra, and a warning says what was reset.
+    the mean that ``load_mean`` takes and get worker 0's extra, and a warning says what was reset.
 
     Raises:
         NoCheckpoint: there is none. It is a ``FileNotFoundError``.
@@ -75,8 +75,10 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -
     team.run_id = manifest.get("run", "")
     live.run.replace_outdated()
     if changes:
+        is_robust = any("aggregate" in level["options"] for level in manifest["levels"])
+        mean = "children's median" if is_robust else "weighted mean"
         warnings.warn(
-            f"{path} was saved with {changes}. All workers start from the weighted mean of its "
+            f"{path} was saved with {changes}. All workers start from the {mean} of its "
             f"weights and optimizer state, at step {manifest['steps']}, with worker 0's extra. "
             "Reset: rounds in flight, outer optimizers, residuals, drift terms and the "
             "choice of all-reduce.",
@@ -87,6 +89,9 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: HSGD) -
 
 def load_mean(directory: str | os.PathLike[str] | Sites) -> dict[str, Any]:
     """The newest checkpoint's weighted mean, as a plain state dict. Needs no process group.
+
+    A level that had an ``aggregate`` gives its children's median. A checkpoint holds no code, so
+    that stands in for a function of your own too, with a warning.
 
     ``directory`` may also be a checkpoint of Lightning, the Trainer or accelerate. Given the store
     of a run across sites, or its ``Sites``, it returns that run's current model.

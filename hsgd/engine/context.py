@@ -17,8 +17,10 @@ from hsgd.replica.base import Replicas
 from hsgd.replica.chunks import Rows
 from hsgd.replica.payload import Payload
 from hsgd.replica.tensors import checksum_of
+from hsgd.rules.aggregate import aggregate_of
 from hsgd.rules.storage import Storage
 from hsgd.schedule.hierarchy import Group, Hierarchy
+from hsgd.schedule.recipes import Aggregate
 
 
 @dataclass
@@ -75,6 +77,11 @@ class Context:
         """List the levels whose rounds are more than a plain mean of this job's workers."""
         levels = enumerate(hierarchy.levels)
         return [at for at, level in levels if level.options or self.is_elastic(hierarchy, at)]
+
+    def aggregates(self, hierarchy: Hierarchy) -> dict[int, Aggregate]:
+        """Find, by level, the aggregates whose children are all in this job."""
+        in_job = hierarchy.levels if self.elastic is None else hierarchy.levels[:-1]
+        return {at: own for at, own in enumerate(map(aggregate_of, in_job)) if own is not None}
 
     def phase(self, step: int) -> int:
         """Count the steps since the present levels came into force."""

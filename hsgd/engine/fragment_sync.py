@@ -15,11 +15,12 @@ from torch import Tensor
 
 from hsgd.comm.base import ChunkTask
 from hsgd.comm.exchange import ChunkContext, Reduction
-from hsgd.engine import eager, tasks
+from hsgd.engine import aggregation, eager, tasks
 from hsgd.engine.drift_sync import DriftSync
 from hsgd.engine.group import Contributors, GroupState
 from hsgd.engine.summary import ParameterSummary
 from hsgd.replica.chunks import Writer
+from hsgd.rules.aggregate import aggregate_of, aggregated
 from hsgd.rules.coding import Coding
 from hsgd.rules.mean import MEAN
 from hsgd.schedule.numbers import BLOCK
@@ -57,18 +58,28 @@ class FragmentSync:
         assert self._copy is not None
         self._guess = eager.move(self._state, self.fragment, self._copy, self._step)
 
-    def prepare(self, contributors: Contributors, summary: ParameterSummary, restart: bool) -> None:
-        """Choose the chunks that travel. To ``restart``, the exact mean becomes the anchor."""
+    def prepare(
+        self, contributors: Contributors, summary: ParameterSummary, restart: bool, anchored: bool
+    ) -> None:
+        """Choose the chunks that travel.
+
+        To ``restart``, the exact mean or aggregate of the models becomes the anchor. The members
+        are ``anchored`` if they all have the same one so far.
+        """
         fragment, state, span = self.fragment, self._state, self.fragment.span
-        self._contributors, self._restart = contributors, restart
+        self._contributors, self._restart, self._anchored = contributors, restart, anchored
+        self._aggregate = aggregate_of(state.level) if restart else None
         self._frozen = span.parts_of(set(summary.frozen), fragment.plan.assignments)
         self.sends_changes = fragment.sends_changes and not restart
         form = fragment.form._replace(dtype=span.exact_dtype(state.context.parameters))
         bytes_each = fragment.bytes_each if self.sends_changes else form.dtype.itemsize
         if self.sends_changes and self._copy is not None:
             form = fragment.form
-        paths = self._comm.paths([state.group], fragment.plan, bytes_each, contributors.left_out)
-        chunks = tasks.contexts(self._comm, fragment.plan, paths, form)
+        plan = fragment.plan
+        if self._aggregate is not None:
+            plan = aggregation.with_roots(self._comm, plan)
+        paths = self._comm.paths([state.group], plan, bytes_each, contributors.left_out)
+        chunks = tasks.contexts(self._comm, plan, paths, form)
         # A parameter that rests here may still move in another job, and an outer step that waits
         # needs every chunk.
         sends_all = restart or state.is_elastic or fragment.chain.waits
@@ -154,7 +165,11 @@ class FragmentSync:
         """Each child sends its model. The root takes their mean, and any outer step towards it."""
         fragment = self.fragment
         own = self._read(chunk, chunk.form.dtype) if chunk.assignment.holds else None
-        result = yield from chunk.path.mean(own, chunk.form, MEAN)
+        if self._aggregate is None:
+            result = yield from chunk.path.mean(own, chunk.form, MEAN)
+        else:
+            own = None if own is None else self._contributors.local.of(own)
+            result = yield from aggregation.at_root(chunk, own, self._aggregated)
         del own
         if fragment.chain.has_outer_step and not self._restart:
             if chunk.assignment.is_root:
@@ -166,6 +181,12 @@ class FragmentSync:
         if self._restart and chunk.at in fragment.held:
             fragment.anchor_at(chunk.at).copy_(result.to(chunk.form.dtype))
         return result
+
+    def _aggregated(self, chunk: ChunkContext, models: list[Tensor]) -> Tensor:
+        assert self._aggregate is not None
+        anchor = self.fragment.anchor_at(chunk.at) if self._anchored else None
+        pieces = self.fragment.codings[chunk.at].pieces
+        return aggregated(self._aggregate, models, self._contributors.shares, anchor, pieces)
 
     def _new_anchor(self, chunk: ChunkContext) -> ChunkTask[Any]:
         """Give the chunk's anchor to whoever holds it, once the outer step has been taken."""

@@ -20,6 +20,7 @@ from hsgd.replica.chunks import Rows
 from hsgd.replica.span import Span
 from hsgd.rules.drift import Drift
 from hsgd.schedule.hierarchy import Group, Hierarchy
+from hsgd.schedule.recipes import Aggregate
 
 PARAMETERS_ARE_FIXED = (
     "across sites, the trained parameters are fixed when the run is founded, but these have been "
@@ -91,6 +92,15 @@ class GroupState:
         other._hierarchy, other.level = hierarchy, hierarchy.levels[at]
         other.group = hierarchy.groups[at][self.group.index]
         return other
+
+    def aggregates(self, inner_too: bool) -> dict[int, Aggregate]:
+        """Find, by level, the aggregate of this group's children, and those inside them too.
+
+        At an elastic level there are none to take, as its exchange brings values that are combined.
+        """
+        levels = range(0 if inner_too else self.group.level, self.group.level + 1)
+        found = {} if self.is_elastic else self.context.aggregates(self._hierarchy)
+        return {level: aggregate for level, aggregate in found.items() if level in levels}
 
     def turn_at(self, step: int) -> int:
         """Say which of a period's turns the round after ``step`` is."""

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from hsgd.comm.handshake import Header, Operation, describe_handshake
+from hsgd.engine.aggregation import anchors_in
 from hsgd.engine.context import Context
 from hsgd.engine.round import Round
 from hsgd.engine.state import RuleState
@@ -39,7 +40,8 @@ def raise_or_heal(
         # They take the mean of the others, who keep what they have.
         announced = context.announce(header)
         announced = announced._replace(nonfinite=mine or announced.nonfinite)
-        rescue = Round(context, [group], announced).run(writes=bool(mine))
+        anchors = anchors_in(state, group.level)
+        rescue = Round(context, [group], announced, anchors=anchors).run(writes=bool(mine))
         if len(rescue.nonfinite) == context.comm.hierarchy.workers:
             _fail(context, group, header, rescue.nonfinite)
         state.follow_model(group.level, broken)

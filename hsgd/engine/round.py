@@ -14,7 +14,7 @@ from torch import Tensor
 from hsgd.comm.exchange import Outgoing
 from hsgd.comm.handshake import Header, Participants
 from hsgd.comm.job_exchange import IN_JOB
-from hsgd.engine import eager, tasks
+from hsgd.engine import aggregation, eager, tasks
 from hsgd.engine.context import Context
 from hsgd.engine.fragment_sync import FragmentSync
 from hsgd.engine.group import GroupState
@@ -76,6 +76,8 @@ class Round:
             fragments.
         land_deferred: given by a worker that is out of data. It opens the round only after the
             handshake has told it which of its deferred landings are due.
+        anchors: given to a round with no ``state`` that must take the aggregates of its one group
+            and of those inside, since their own rounds have not come before it.
     """
 
     def __init__(
@@ -88,9 +90,10 @@ class Round:
         state: GroupState | None = None,
         outermost: bool = True,
         land_deferred: Callable[[int, int | None], None] | None = None,
+        anchors: aggregation.Anchors | None = None,
     ) -> None:
         self._context, self._groups, self._state = context, groups, state
-        self._outermost, self._land_deferred = outermost, land_deferred
+        self._outermost, self._land_deferred, self._anchors = outermost, land_deferred, anchors
         self._exchange = state.exchange if state else IN_JOB
         overlapped = state is not None and outermost and state.level.overlap_steps > 0
         self.comm = state.background if state and overlapped else context.comm
@@ -115,7 +118,7 @@ class Round:
 
     def run(self, writes: bool = True) -> Outcome:
         """Hold the round. In a plain one, a member that ``writes`` nothing only contributes."""
-        context, outcome, groups = self._context, self.outcome, self._groups
+        outcome, groups = self.outcome, self._groups
         participants = self._exchange.begin(self.comm, groups, self._header)
         outcome.all_finished_after = participants.all_finished_after
         if self._land_deferred is not None:
@@ -128,9 +131,7 @@ class Round:
         # So far no anchor, residual or momentum has changed, and no weight but by an eager guess.
         with torch.inference_mode(False), torch.no_grad():
             if self._state is None:
-                rows, left_out = context.rows_of(groups), {*outcome.nonfinite, *self._away()}
-                plain = tasks.plain(self.comm, groups, context.payload, rows, left_out, writes)
-                self.comm.stream(plain)
+                self._take_mean({*outcome.nonfinite, *self._away()}, writes)
             else:
                 self._reduce(self._state, participants)
             self._exchange.commit()
@@ -161,6 +162,20 @@ class Round:
             return False
         return True
 
+    def _take_mean(self, left_out: Collection[int], writes: bool) -> None:
+        """Give the members their exact mean, with no outer step."""
+        context, comm, payload = self._context, self.comm, self._context.payload
+        if self._anchors is None:
+            rows = context.rows_of(self._groups)
+            comm.stream(tasks.plain(comm, self._groups, payload, rows, left_out, writes))
+            return
+        # Each level reads what the one before has written, so all members must write meanwhile.
+        kept = [] if writes else [(tensor, tensor.clone()) for tensor in payload.tensors]
+        values = aggregation.Values(payload, comm.local_workers, left_out, self._anchors)
+        aggregation.combine(comm, self._groups[0], context.aggregates(comm.hierarchy), values)
+        for tensor, own in kept:
+            tensor.copy_(own)
+
     def _reduce(self, state: GroupState, participants: Participants) -> None:
         """Take the fragments that are due, and then the buffers and moments, to their results."""
         outcome, started = self.outcome, time.perf_counter()
@@ -176,7 +191,7 @@ class Round:
         buffers = self._agreed_extras(state)
         before = {name: values.clone() for name, values in buffers.items() if outcome.overlapped}
         for sync in self._syncs:
-            sync.prepare(contributors, self._summary, restart)
+            sync.prepare(contributors, self._summary, restart, participants.same_anchor)
         reduction = self._exchange.reduce(
             Outgoing(
                 step=outcome.step,
@@ -191,9 +206,17 @@ class Round:
         all_tasks = [task for sync in self._syncs for task in sync.tasks(reduction, finished_after)]
         if not reduction.missed:
             outcome.before, outcome.after = before, buffers
-            payload, rows = extras.as_payload(buffers), Rows(range(len(state.members)))
+        payload, rows = extras.as_payload(outcome.after), Rows(range(len(state.members)))
+        # The inner rounds have made a child's buffers equal, but maybe not its moments.
+        aggregates = state.aggregates(inner_too=self._has_moments) if outcome.after else {}
+        if not aggregates:
             all_tasks += tasks.plain(self.comm, self._groups, payload, rows, reduction.left_out)
         self.comm.stream(all_tasks)
+        if aggregates:
+            workers = [self.comm.local_workers[row] for row in state.members.rows]
+            values = aggregation.Values(payload, workers, reduction.left_out)
+            first = 0 if self._has_moments else state.group.level
+            aggregation.combine(self.comm, state.group, aggregates, values, first)
         for move, gain in filter(None, [sync.close() for sync in self._syncs]):
             outcome.moves.append(move)
             outcome.gains.append(gain)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hsgd.comm.handshake import Header, Operation
-from hsgd.engine import healing, membership
+from hsgd.engine import aggregation, healing, membership
 from hsgd.engine.context import Context
 from hsgd.engine.group import PARAMETERS_ARE_FIXED
 from hsgd.engine.observers import Observer
@@ -347,11 +347,15 @@ class RoundScheduler:
         # A lone worker has nobody to average with. But before other jobs get its model, it too
         # must look for non-finite values.
         must_check = self.context.elastic is not None and header.operation is Operation.SYNCHRONIZE
-        if all(len(group.workers) == 1 for group in groups) and not must_check:
+        follows_inner = header.operation is Operation.ROUND and self.clock > self.warmup_steps
+        anchors = None if follows_inner else aggregation.anchors_in(self.state, groups[0].level)
+        if all(len(group.workers) == 1 for group in groups) and not (must_check or anchors):
             return Outcome(header.step, False, [], all_finished_after=header.finished_after)
-        header, state = self._announced(header), self.state
+        header, state, counts = self._announced(header), self.state, self._counts
         land = state.land_deferred if state and header.finished_after is not None else None
-        outcome = Round(self.context, groups, header, self._counts, land_deferred=land).run()
+        outcome = Round(
+            self.context, groups, header, counts, land_deferred=land, anchors=anchors
+        ).run()
         self._conclude(groups, header.operation, outcome, replaced=True)
         if outcome.summary is not None:
             self._adopt_summary(ParameterSummary(*outcome.summary))

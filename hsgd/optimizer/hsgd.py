@@ -196,8 +196,9 @@ class HSGD(FrontEnd, Stepper):
         parameters = dict(module.named_parameters())
         averaged = frozenset([*parameters, *(each.name for each in rules if each.rule == "mean")])
         tensors = parameters | {each.name: each.tensor for each in rules}
-        with self._engine.stopwatch.timing(Operation.AVERAGED):
-            sharing.share(self._ranks, Operation.AVERAGED, self.steps, tensors, averaged)
+        aggregates = self._engine.context.aggregates(self.hierarchy)
+        with self._engine.stopwatch.timing(operation := Operation.AVERAGED):
+            sharing.share(self._ranks, operation, self.steps, tensors, averaged, aggregates)
         renew_spectral_norms(module, lambda each: None if is_dtensor(each) else each.data[None])
 
     def broadcast(self) -> None:

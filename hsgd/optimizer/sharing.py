@@ -12,12 +12,12 @@ from torch import Tensor
 
 from hsgd.comm.handshake import Header, Operation
 from hsgd.comm.ranks import RankCommunicator
-from hsgd.engine import tasks
-from hsgd.replica.chunks import Rows
+from hsgd.engine import aggregation
 from hsgd.replica.learners import Learner
 from hsgd.replica.payload import Payload
 from hsgd.replica.rank import RankReplica
 from hsgd.replica.tensors import as_real, checksum_of, has_mean, local_view, plain_parts
+from hsgd.schedule.recipes import Aggregate
 
 
 def differing(comm: RankCommunicator, header: Header, tensors: Mapping[str, Tensor]) -> list[str]:
@@ -41,8 +41,12 @@ def share(
     step: int,
     tensors: Mapping[str, Tensor],
     averaged: frozenset[str] = frozenset(),
+    aggregates: Mapping[int, Aggregate] | None = None,
 ) -> None:
-    """Give the tensors in ``averaged`` the weighted mean, and the others worker 0's values."""
+    """Give the tensors in ``averaged`` the weighted mean, and the others worker 0's values.
+
+    The levels that have one of the ``aggregates`` treat both kinds as their rounds treat buffers.
+    """
     forms = [(part.dtype, *part.shape) for t in tensors.values() for part in plain_parts(t)]
     payload, header = Payload(), Header(operation, step, zlib.crc32(repr(forms).encode()))
     for name in differing(comm, header, tensors):
@@ -50,7 +54,8 @@ def share(
             payload.mean_with_infinities.append(as_real(local_view(tensors[name])).unsqueeze(0))
         else:
             payload.first += [as_real(part).unsqueeze(0) for part in plain_parts(tensors[name])]
-    comm.stream(tasks.plain(comm, [comm.hierarchy.everyone], payload, Rows([0])))
+    everyone, values = comm.hierarchy.everyone, aggregation.Values(payload, comm.local_workers)
+    aggregation.combine(comm, everyone, aggregates or {}, values)
 
 
 def copy_from_first_worker(

@@ -1,6 +1,6 @@
 """What a round carries besides parameters: buffers, and the inner optimizer's moments.
 
-These get the plain mean even on a level with options. Their names are stored with a round in
+Of a level's options, only ``aggregate`` applies to these. Their names are stored with a round in
 flight. A buffer's name begins with its rule, and a moment's is "state/<slot>/<key>".
 """
 

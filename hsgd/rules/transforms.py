@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.rules.pieces import checked_piece
+from hsgd.rules.aggregate import MAJORITY_FROM, aggregate_of, aggregated_piece, median
 from hsgd.rules.spectrum import flatten_
 from hsgd.schedule.level import Level
 from hsgd.schedule.recipes import Aggregate
@@ -90,22 +90,28 @@ class Aggregation(Transform):
 
     def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
         assert inputs.shares is not None
-        return checked_piece(self._aggregate(values, inputs.shares), values.shape[1], "aggregate")
+        return aggregated_piece(self._aggregate, values, inputs.shares)
 
 
 class AdaptiveRate(Transform):
     """Lengthens the combined change until it is as long as one child's.
 
     The factor is the root of AdaScale's gain (Johnson et al., 2020). That gain is 1 where the
-    children agree, and their number where they are independent.
+    children agree, and their number where they are independent. If it is ``robust``, a child's
+    length is the median one, since one bad child would hold the mean's gain at its most.
     """
 
     needs = Needs.PIECE
 
+    def __init__(self, robust: bool) -> None:
+        self._robust = robust
+
     def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
         assert inputs.changes is not None and inputs.shares is not None
-        lengths = (inputs.changes.square().sum(1) * inputs.shares).sum()
-        gain = (lengths / values.square().sum()).nan_to_num(1.0).clamp(min=1)
+        lengths = inputs.changes.square().sum(1)
+        by_median = self._robust and len(lengths) >= MAJORITY_FROM
+        typical = median(lengths) if by_median else (lengths * inputs.shares).sum()
+        gain = (typical / values.square().sum()).nan_to_num(1.0).clamp(min=1)
         return values * torch.minimum(gain, 1 / inputs.shares.square().sum()).sqrt()
 
 
@@ -123,10 +129,10 @@ def combining_transforms(level: Level) -> list[Transform]:
     """List a level's first stage. With none, the codec takes the weighted mean as it decodes."""
     if level.aggregate is None and not level.adaptive_rate:
         return []
-    aggregate = _median if isinstance(level.aggregate, str) else level.aggregate
+    aggregate = aggregate_of(level)
     transforms: list[Transform] = [Aggregation(aggregate or _weighted_mean)]
     if level.adaptive_rate:
-        transforms.append(AdaptiveRate())
+        transforms.append(AdaptiveRate(robust=aggregate is not None))
     return transforms
 
 
@@ -136,12 +142,6 @@ def outer_transforms(level: Level, flat_spectrum: bool) -> list[Transform]:
     if flat_spectrum:
         transforms.append(FlattenSpectrum())
     return transforms
-
-
-def _median(changes: Tensor, shares: Tensor) -> Tensor:
-    """Every child counts once, so that a heavy one cannot outvote the rest."""
-    ordered, count = changes.sort(dim=0).values, len(changes)
-    return ordered[(count - 1) // 2] / 2 + ordered[count // 2] / 2
 
 
 def _weighted_mean(changes: Tensor, shares: Tensor) -> Tensor:

@@ -178,6 +178,13 @@ class Hierarchy:
                 "only the last level can have residual_in_model: it leaves the members of a group "
                 "different, and the next level takes them to be the same"
             )
+        robust = [at for at, level in enumerate(self.levels) if level.aggregate is not None]
+        if robust and any(level.correct_drift for level in self.levels[robust[0] :]):
+            raise ValueError(
+                f"level {robust[0]} has an aggregate, so neither it nor a level further out can "
+                "have correct_drift, whose plain mean of the gradients would let one bad child "
+                "spoil the model. Drop one of the two, or correct drift only on levels further in"
+            )
         for group in (group for level in self.groups[:-1] for group in level):
             above = self.group_of(group.workers[0], group.level + 1)
             if any(self.group_of(worker, above.level) is not above for worker in group.workers):

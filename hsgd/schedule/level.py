@@ -68,7 +68,8 @@ class Level:
         eager: when an overlapped round begins, take the outer step on this child's own change, and
             correct that when it lands (after Kale et al., 2025).
         residual_in_model: leave the residual in the weights, which saves a buffer of their size.
-        aggregate: ``"median"`` or ``function(changes, shares)``, in place of the weighted mean.
+        aggregate: ``"median"`` or ``function(changes, shares)``, in place of every weighted mean
+            of this level's children, also that of buffers and that of ``finish()``.
         adaptive_rate: lengthen the result as far as the children's changes are independent.
 
     >>> Level(5, group_size=2), Level(50, compress="int4", overlap_steps=10)

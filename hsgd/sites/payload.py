@@ -15,12 +15,16 @@ from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, Entry, File, Record
 from hsgd.comm.store.store import Store
 from hsgd.comm.store.totals import scales_of, shares_of
+from hsgd.rules.aggregate import MAJORITY_FROM, aggregated, first_in_line, magnitudes
 from hsgd.rules.chain import Chain
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.mean import MEAN, MEAN_WITH_INFINITIES
 from hsgd.rules.storage import HOST
+from hsgd.schedule.recipes import Aggregate
 from hsgd.sites import tensor_io
 from hsgd.sites.tensor_io import Boxes, ByRole, Item, ShardBox
+
+_COPIED = "first", "one"
 
 
 class RankPayload:
@@ -35,6 +39,8 @@ class RankPayload:
             models.
         parameters: the boxes of those that this rank holds.
         buffers: the boxes of the buffers that it looks after, with their rules.
+        aggregate: the level's, if it has one.
+        anchors: by name, those of the parameters, if the round carries whole models.
     """
 
     def __init__(
@@ -43,15 +49,17 @@ class RankPayload:
         chain: Chain | None,
         parameters: Sequence[ShardBox],
         buffers: Mapping[ShardBox, str],
+        aggregate: Aggregate | None,
+        anchors: Mapping[str, Tensor],
     ) -> None:
-        self._store, self._chain = store, chain
+        self._store, self._chain, self.aggregate, self._anchors = store, chain, aggregate, anchors
         self.kind = "model" if chain is None else "change"
         self._rules = {box.name: rule for box, rule in buffers.items()}
         self._boxes = {box.name: box for box in (*parameters, *buffers)}
         self._sources: dict[str, dict[str, ByRole]] = {}
         self._shares: dict[str, float] = {}
         self._scales: list[float] = []
-        self._is_combined = False
+        self._is_combined = self._aggregates = False
 
     def hold(self, source: str, items: Sequence[Item]) -> None:
         """Keep what this rank has made itself, so that it need not be fetched."""
@@ -87,8 +95,11 @@ class RankPayload:
         Also return the chain's ``mean_feedback`` as it will be if this leader's record wins. That
         is a copy, since another site may close the round first.
         """
-        self._weigh(parts)
-        items = {name: Item(self._role(b), b, self.mean(b)) for name, b in self._boxes.items()}
+        self._weigh(parts, aggregates=True)
+        giver = self._giver()
+        items = {
+            name: Item(self._role(b), b, self.mean(b, giver)) for name, b in self._boxes.items()
+        }
         if (chain := self._chain) is None:
             return [*items.values()], None
         feedback, frozen = copy.deepcopy(chain.mean_feedback), frozen_in(parts)
@@ -109,7 +120,8 @@ class RankPayload:
 
     def fetch(self, record: Record) -> None:
         """Fetch what ``mean`` needs for this round. Raises ``Damaged``."""
-        self._weigh(record.parts)
+        # All must compute a record alike, also one that a site of an earlier release has a part in.
+        self._weigh(record.parts, all(part.aggregates for part in record.parts))
         sources = {part.token: part.files for part in record.parts if part.token in self._shares}
         if record.mean is not None:
             sources = {mean_of(record.leader): record.mean}
@@ -120,13 +132,21 @@ class RankPayload:
         for source in new:
             self._verify(source)
 
-    def mean(self, box: ShardBox) -> Tensor:
-        """Combine the sources' changes, models or buffers in one box."""
+    def mean(self, box: ShardBox, giver: int = 0) -> Tensor:
+        """Combine the sources' changes, models or buffers in one box.
+
+        A buffer that has no mean is copied from the source at the position ``giver``.
+        """
         values = (self.values(source, box) for source in self._shares)
         shares, rule = [*self._shares.values()], self._rules.get(box.name)
-        if self._is_combined or not box.size or rule in ("first", "one"):
-            return next(values)
+        if self._is_combined or not box.size or rule in _COPIED:
+            return self.values([*self._shares][giver], box)
         if self._chain is None or rule is not None:
+            if self._aggregates and self.aggregate is not None:
+                anchor = self._anchors.get(box.name)
+                anchor = None if anchor is None else anchor.reshape(1, -1).cpu()
+                children = [own.reshape(1, -1) for own in values]
+                return aggregated(self.aggregate, children, shares, anchor).view(box.shape)
             mean = MEAN_WITH_INFINITIES if rule == "mean_with_infinities" else MEAN
             return mean.of(values, shares).to(box.dtype)
         pairs = zip(values, self._scales, strict=True)
@@ -153,13 +173,25 @@ class RankPayload:
             most = tensor_io.most_bytes(self._boxes.values())
             self._sources[source] = dict(tensor_io.download(self._store, files, self._bytes, most))
 
-    def _weigh(self, parts: Sequence[Contribution]) -> None:
-        """A part with no share, such as that of a site with no samples left, is not even read."""
+    def _weigh(self, parts: Sequence[Contribution], aggregates: bool) -> None:
+        """A part with no share, such as that of a site with no samples left, is not even read.
+
+        An aggregate does see it, or a bad site that had the last samples would decide alone.
+        """
+        self._aggregates = counts_all = aggregates and self.aggregate is not None
         shares = shares_of(parts)
         weighed = zip(parts, shares, scales_of(parts, shares), strict=True)
-        counted = [(part.token, share, scale) for part, share, scale in weighed if share]
+        counted = [(p.token, share, scale) for p, share, scale in weighed if share or counts_all]
         self._shares = {token: share for token, share, _ in counted}
         self._scales = [scale for *_, scale in counted]
+
+    def _giver(self) -> int:
+        """Choose the source of the copied buffers. Only a leader meets enough parts to judge."""
+        copied = [self._boxes[name] for name, rule in self._rules.items() if rule in _COPIED]
+        if not (self._aggregates and copied) or len(self._shares) < MAJORITY_FROM:
+            return 0
+        by_source = ([self.values(source, box) for box in copied] for source in self._shares)
+        return first_in_line([magnitudes(buffers) for buffers in by_source])
 
     def _role(self, box: ShardBox) -> str:
         return "buffer" if box.name in self._rules else self.kind

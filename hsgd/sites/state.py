@@ -13,6 +13,7 @@ from torch import Tensor
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import File, Record
 from hsgd.comm.store.store import Store
+from hsgd.rules.aggregate import aggregate_of
 from hsgd.rules.chain import Chain
 from hsgd.sites import tensor_io
 from hsgd.sites.payload import RankPayload, frozen_in, padded
@@ -61,7 +62,9 @@ class SharedState:
         chain = None if fragment is None else self.chains[fragment]
         boxes = [box for own, _, box in self.held.values() if chain in (None, own)]
         buffers = {box: self._rules[box.name] for box in self.buffers_with(fragment)}
-        return RankPayload(store, chain, boxes, buffers)
+        anchors = {name: own.anchor_of(at) for name, (own, at, _) in self.held.items() if not chain}
+        aggregate = aggregate_of(self.chains[0].level)
+        return RankPayload(store, chain, boxes, buffers, aggregate, anchors)
 
     def items(self) -> Iterator[Item]:
         """Copy this rank's share, for a snapshot."""

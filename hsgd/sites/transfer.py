@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import msgspec
+
 from hsgd.comm.store import documents
 from hsgd.comm.store.documents import Contribution, File, Record, next_round
 from hsgd.rules.feedback import ErrorFeedback
@@ -38,12 +40,14 @@ class Transfer:
     ) -> None:
         self._site, self._last, self._payload, self._by_pieces = site, last, payload, by_pieces
         self._part, self._sample = part, sample
+        self._has_aggregate = payload.aggregate is not None
         self._folder = documents.folder("data", next_round(last))
         self.mean_feedback: ErrorFeedback | None = None
 
     def run(self, step: int, contribution: Contribution) -> Record | None:
         """Take part in the round, as ``Member.exchange`` does. Collective."""
         self._payload.hold(self._site.token, [*self._part, *self._sample])
+        contribution = msgspec.structs.replace(contribution, aggregates=self._has_aggregate)
         return self._site.run(
             step,
             lambda member: member.exchange(self._last, contribution, self),
@@ -61,7 +65,9 @@ class Transfer:
     def combine(self, parts: Sequence[Contribution]) -> list[File] | None:
         # Two sites swap their parts, unless a rule would see other pieces on each.
         pieces_differ = self._by_pieces and len({part.layout for part in parts}) > 1
-        if len(parts) <= 2 and not pieces_differ:
+        # A reader of the finished run has no user's code, and so cannot follow its anchor either.
+        is_final_aggregate = self._has_aggregate and self._payload.kind == "model"
+        if len(parts) <= 2 and not (pieces_differ or is_final_aggregate):
             return None
         return all_files(self._site.dispatch.on_all(self._combine_here, parts))
 

@@ -36,7 +36,21 @@ class Point(nn.Module):
         return (torch.cat([self.a.flatten(), self.b]) - goal).square().sum() / 2
 
 
-def expected(tree, weights, options, warmup=0, counts=None):
+class PointWithBuffer(Point):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("variance", torch.ones_like(self.b))
+
+    def forward(self, goal):
+        self.variance.add_((self.b.detach() - goal[SIZES[0] :]).square()).div_(2)
+        return super().forward(goal)
+
+
+def values_of(model):
+    return flat([*model.parameters(), *model.buffers()]).double().numpy()
+
+
+def expected(tree, weights, options, warmup=0, counts=None, buffer=False):
     """Every worker's model after every step, and then after finish()."""
     parts = []
     for tensor, part in enumerate((slice(SIZES[0]), slice(SIZES[0], None))):
@@ -47,13 +61,16 @@ def expected(tree, weights, options, warmup=0, counts=None):
         def gradient(j, step, x, part=part):
             return x - target(j, step)[part]
 
+        def state(run=run, with_buffer=buffer and tensor):
+            return np.hstack([run.x, run.variance] if with_buffer else [run.x])
+
         history, interval = [], tree[-1][0][1] // options[-1].get("fragments", 1)
         end = STEPS if counts is None else (max(counts) // interval + 1) * interval
         for step in range(1, end + 1):
             run.step(step, gradient, rate(step), BETA, warmup, counts)
-            history.append(np.stack(run.x))
+            history.append(state())
         run.synchronize()
-        parts.append(np.stack([*history, np.stack(run.x)]))
+        parts.append(np.stack([*history, state()]))
     return np.concatenate(parts, axis=-1)
 
 
@@ -69,7 +86,7 @@ def take_step(model, optimizer, worker, step):
     optimizer.zero_grad()
     model(torch.from_numpy(target(worker, step))).backward()
     optimizer.step()
-    return flat(model.parameters()).double().numpy()
+    return values_of(model)
 
 
 def through_a_file(state):
@@ -79,13 +96,13 @@ def through_a_file(state):
 
 def on_ranks(
     group, levels, weights, warmup=0, restart_at=None, counts=None, delays=None, transports=None,
-    dtype=torch.float64, storage="device",
+    dtype=torch.float64, storage="device", buffer=False,
 ):  # fmt: skip
     worker, history = group.rank(), []
     transport = transports[worker] if transports else TransportOptions(shared_memory=False)
 
     def build():
-        model = Point().to(dtype)
+        model = (PointWithBuffer if buffer else Point)().to(dtype)
         options = {"weight": weights[worker], "warmup_steps": warmup, "transport": transport}
         options["outer_storage"] = storage
         return model, wrap(group, make_inner(model.parameters()), levels, model=model, **options)
@@ -100,4 +117,4 @@ def on_ranks(
             for each in (0, 1) if step % 2 else (1, 0):
                 (model, optimizer)[each].load_state_dict(saved[each])
     optimizer.finish() if counts else optimizer.synchronize()
-    return np.stack([*history, flat(model.parameters()).double().numpy()]), optimizer.steps
+    return np.stack([*history, values_of(model)]), optimizer.steps

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hsgd import Simulator
 from tests.engine.option_runs import (
     STEPS,
-    Point,
+    PointWithBuffer,
     assert_follows,
     expected,
     make_inner,
@@ -24,15 +24,19 @@ from tests.engine.option_runs import (
 from tests.helpers import every_option
 from tests.strategies import examples, levels_with, trees_with_options
 
+with_buffer = functools.partial(on_ranks, buffer=True)
+
 
 @examples(20)
 @given(trees_with_options(), st.sampled_from([0, 0, 3]), st.integers(1, STEPS))
 def test_ranks_follow_numpy_through_a_restart(ranks, case, warmup, restart_at):
     tree, weights, options = case
-    results = ranks(len(weights), on_ranks, levels_with(tree, options), weights, warmup, restart_at)
+    levels = levels_with(tree, options)
+    results = ranks(len(weights), with_buffer, levels, weights, warmup, restart_at)
     got = np.stack([history for history, _ in results], axis=1)
-    assert_follows(got, expected(tree, weights, options, warmup))
-    if not options[-1].get("overlap_steps") and options[-1].get("fragments", 1) == 1:
+    assert_follows(got, expected(tree, weights, options, warmup, buffer=True))
+    last = levels[-1]
+    if not (last.overlap_steps or last.residual_in_model) and last.fragments == 1:
         blocking = got[tree[-1][0][1] - 1 : STEPS : tree[-1][0][1]]
         assert (blocking == blocking[:, :1]).all()
 
@@ -62,7 +66,8 @@ FAR = OUTER | {"compress": "sign", "flat": True, "overlap_steps": 1, "fragments"
     [
         [{}, FAR | {"residual_in_model": True}],
         [OUTER | {"flat": True}, FAR | {"compress": 0.3, "adaptive_rate": True}],
-        [{"aggregate": "median"}, FAR | {"compress": None, "correct_drift": True}],
+        [{}, FAR | {"compress": None, "correct_drift": True}],
+        [{"aggregate": "median"}, FAR | {"aggregate": "clipped", "average_state_every": 1}],
         [{}, {"compress": "sign", "residual_in_model": True, "participation": 0.5}],
     ],
 )
@@ -98,8 +103,8 @@ def test_finish_follows_the_schedule_with_empty_steps(ranks, case, data):
     # What a finished group has left of its compression errors is not defined to the last digit.
     options = [each | {"compress": None, "residual_in_model": False} for each in options]
     counts = [data.draw(st.integers(1, STEPS)) for _ in weights]
-    results = ranks(len(weights), on_ranks, levels_with(tree, options), weights, 0, None, counts)
-    wanted = expected(tree, weights, options, counts=counts)
+    results = ranks(len(weights), with_buffer, levels_with(tree, options), weights, 0, None, counts)
+    wanted = expected(tree, weights, options, counts=counts, buffer=True)
     for worker, (history, steps) in enumerate(results):
         assert steps == max(counts)
         np.testing.assert_allclose(history[:-1], wanted[: counts[worker], worker], atol=1e-9)
@@ -119,7 +124,9 @@ def test_the_simulator_follows_numpy_through_a_restart(case, warmup, restart_at,
 
     def build():
         setting = levels, len(weights), weights
-        return Simulator(Point(), lambda loss, _: loss, make, *setting, warmup_steps=warmup)
+        return Simulator(
+            PointWithBuffer(), lambda loss, _: loss, make, *setting, warmup_steps=warmup
+        )
 
     def models():
         return torch.cat([each.flatten(1) for each in sim.state_dict()["tensors"].values()], 1)
@@ -134,7 +141,7 @@ def test_the_simulator_follows_numpy_through_a_restart(case, warmup, restart_at,
             sim.load_state_dict(copy.deepcopy(saved))
     sim.synchronize()
     got = np.stack([*history, models()])
-    assert_follows(got, expected(tree, weights, options, warmup))
+    assert_follows(got, expected(tree, weights, options, warmup, buffer=True))
 
 
 def test_results_do_not_depend_on_timing(ranks):

@@ -22,6 +22,7 @@ from tests.engine.option_runs import (
     SIZES,
     STEPS,
     Point,
+    PointWithBuffer,
     assert_follows,
     expected,
     make_inner,
@@ -29,6 +30,7 @@ from tests.engine.option_runs import (
     take_step,
     target,
     through_a_file,
+    values_of,
 )
 from tests.helpers import TIMEOUT, flat, nesterov, outcome, subgroup, warnings_said, wrap
 from tests.reference import mean_of
@@ -60,9 +62,9 @@ def own_levels(levels, site):
     return [*own, dataclasses.replace(levels[-1], groups=None)]
 
 
-def joined(group, store, sites, levels, weights, worker, **options):
+def joined(group, store, sites, levels, weights, worker, make=Point, **options):
     site = next(each for each in sites if worker in each)
-    model, grace = Point(), timedelta(seconds=30)
+    model, grace = make(), timedelta(seconds=30)
     options["sites"] = hsgd.Sites(store, f"site{site[0]}", quorum=len(sites), grace=grace)
     inner, levels = make_inner(model.parameters()), own_levels(levels, site)
     return model, wrap(group, inner, levels, model=model, weight=weights[worker], **options)
@@ -82,18 +84,19 @@ def as_sites(_, store, sites, levels, weights, restart_at):
     if (group := group_among(sites)) is None:
         return None
     worker, history = dist.get_rank(), []
-    model, optimizer = joined(group, store, sites, levels, weights, worker)
+    setting = group, store, sites, levels, weights, worker, PointWithBuffer
+    model, optimizer = joined(*setting)
     for step in range(1, STEPS + 1):
         history.append(take_step(model, optimizer, worker, step))
         if step == restart_at:
             saved = through_a_file([model.state_dict(), optimizer.state_dict()])
             optimizer.close()
-            model, optimizer = joined(group, store, sites, levels, weights, worker)
+            model, optimizer = joined(*setting)
             model.load_state_dict(saved[0])
             optimizer.load_state_dict(saved[1])
     optimizer.finish()
     optimizer.close()
-    return np.stack([*history, flat(model.parameters()).numpy()])
+    return np.stack([*history, values_of(model)])
 
 
 @examples(40)
@@ -108,8 +111,8 @@ def test_sites_follow_numpy_through_a_restart(ranks, case, restart_at):
         got = np.stack(ranks(ranks.size, as_sites, *setting)[: len(weights)], axis=1)
         final = flat(hsgd.load_mean(store).values()).numpy()
     assert (got[-1] == final).all()
-    steps = expected(tree, weights, options)[:STEPS]
-    end = expected(tree, weights, options, counts=[STEPS] * len(weights))[-1:]
+    steps = expected(tree, weights, options, buffer=True)[:STEPS]
+    end = expected(tree, weights, options, counts=[STEPS] * len(weights), buffer=True)[-1:]
     assert_follows(got, np.concatenate([steps, end]))
 
 

@@ -65,6 +65,7 @@ class Contribution(Struct, frozen=True, kw_only=True):
         first_batches: a checksum of the inputs of its job's first steps.
         abstains: its model is not finite. It counts for the quorum and takes the result, but has no
             part.
+        aggregates: its site takes the level's aggregate of buffers too, as earlier releases do not.
     """
 
     site: Name
@@ -89,6 +90,7 @@ class Contribution(Struct, frozen=True, kw_only=True):
     step_seconds: Figure = 0.0
     rates: tuple[Figure, Figure, Figure] | None = None
     first_batches: Count = 0
+    aggregates: bool = False
 
 
 class SiteTotals(Struct, frozen=True, array_like=True):
