@@ -69,6 +69,7 @@ class Contribution(Struct, frozen=True, kw_only=True):
         anchor_length: that of the anchors which those changes start from.
         abstains: its model is not finite. It counts for the quorum and takes the result, but has no
             part.
+        aggregates: its site takes the level's aggregate of buffers too, as earlier releases do not.
     """
 
     site: Name
@@ -97,6 +98,7 @@ class Contribution(Struct, frozen=True, kw_only=True):
     optimizer: str = ""
     lengths: dict[str, Figure] = {}
     anchor_length: Figure = 0.0
+    aggregates: bool = False
 
 
 class SiteTotals(Struct, frozen=True, array_like=True):
