@@ -7,6 +7,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +22,14 @@ _Section = Callable[[str], Callable[..., object]]
 
 class UsageError(ValueError):
     """The flags cannot work. Shown as one line."""
+
+
+@dataclass(frozen=True)
+class StoreOption:
+    """The value may be a secret, so it is left out wherever the flags are shown or logged."""
+
+    name: str
+    value: str = field(repr=False)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,6 +77,8 @@ def _section(command: argparse.ArgumentParser, title: str) -> Callable[..., obje
 def _store_access(add: Callable[..., object]) -> None:
     add("--store-option", action="append", type=_option, metavar="NAME=VALUE",
         help="for obstore, as in endpoint=https://minio.example; give it for each")  # fmt: skip
+    add("--key-file", type=_path, metavar="FILE", help="holds the run's key (default: HSGD_KEY)")
+    add("--key", type=_no_key, help=argparse.SUPPRESS)
 
 
 def _status(section: _Section) -> None:
@@ -272,11 +283,16 @@ def _entry(text: str) -> tuple[str, int]:
     return axis, int(index)
 
 
-def _option(text: str) -> tuple[str, str]:
+def _no_key(_: str) -> NoReturn:
+    """Without this flag, argparse would repeat the key as an unknown argument."""
+    raise argparse.ArgumentTypeError("others can see a command line: use --key-file or HSGD_KEY")
+
+
+def _option(text: str) -> StoreOption:
     name, has_value, value = text.partition("=")
     if not (name and has_value):  # The text may be a secret, so it is not repeated.
         raise argparse.ArgumentTypeError("expected NAME=VALUE")
-    return name, value
+    return StoreOption(name, value)
 
 
 def _groups(text: str) -> int | str:

@@ -6,7 +6,8 @@ import time
 from argparse import Namespace
 
 from hsgd.cli.flags import UsageError
-from hsgd.sites.settings import require_extra
+from hsgd.cli.store_access import address_from
+from hsgd.sites.settings import Address, require_extra
 
 _COLUMNS = (
     "site",
@@ -25,12 +26,12 @@ _COLUMNS = (
 def print_status(flags: Namespace) -> None:
     try:
         require_extra()
-        print(_status(flags.store, flags.watch))
+        print(_status(address_from(flags, flags.store), flags.watch))
     except (ImportError, ValueError) as error:
         raise UsageError(str(error)) from None
 
 
-def _status(address: str, watch: float | None) -> str:
+def _status(address: Address, watch: float | None) -> str:
     from hsgd.comm.store.documents import next_round, turns_after
     from hsgd.comm.store.history import History
     from hsgd.comm.store.presence import PeerTable

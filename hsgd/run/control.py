@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from hsgd.comm.store.key import Key
 from hsgd.errors import SyncError, require_int
 from hsgd.sites.settings import Address
 
@@ -17,6 +18,7 @@ class Run:
     Args:
         store: the URL or folder that the sites were given.
         store_options: as for ``Sites``.
+        key: as for ``Sites``.
     """
 
     def __init__(
@@ -24,7 +26,7 @@ class Run:
         store: Any,
         *,
         store_options: Mapping[str, Any] | None = None,
-        key: str | None = None,
+        key: str | Key | None = None,
     ) -> None:
         self._store = Address(store, store_options or {}, key).open(_SECONDS, create=False)
         from hsgd.comm.store.history import History, read_run

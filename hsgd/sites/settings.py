@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from hsgd.comm.store.key import Key, secret_of
 from hsgd.errors import SyncError, require_int, require_positive
 from hsgd.schedule.numbers import SITE_NAME
 
@@ -23,19 +24,29 @@ class Address:
 
     store: Any = field(repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    key: str | None = field(default=None, repr=False)
+    key: str | Key | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", None if self.key is None else Key.parse(self.key))
 
     def open(self, timeout: float, create: bool = True) -> Store:
-        """Connect to the store. A folder that is missing is made, if it may ``create`` one."""
-        require_extra()
+        """Connect to the store. A folder that is missing is made, if it may ``create`` one.
+
+        Raises ``MismatchError`` if the key, or the lack of one, does not fit the run there.
+        """
+        secret = secret_of(self.key)
+        require_extra(*["cryptography"] * (secret is not None))
         from hsgd.comm.store.bucket import ObjectBucket
+        from hsgd.comm.store.keyed import KeyedBucket
         from hsgd.comm.store.store import Store
 
         try:
-            bucket = ObjectBucket(checked_address(self.store), self.options, timeout, create)
-            return Store(bucket, timeout)
+            stored = ObjectBucket(checked_address(self.store), self.options, timeout, create)
         except OSError as error:
             raise SyncError(f"the store cannot be opened: {error}") from None
+        store = Store(bucket := KeyedBucket(stored, secret), timeout)
+        store.start(bucket.settle)
+        return store
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,9 @@ class Sites:
         snapshot_after: a snapshot is written when a new site would have to replay this many times
             its size. Raise it where rounds fill the link.
         store_options: for ``obstore.store.from_url``, such as ``endpoint``. Credentials may go
-            here, or in the provider's environment variables.
+            here, or in the provider's environment variables. ``HSGD_STORE_OPTIONS`` adds to them.
+        key: 64 hexadecimal digits, with which all in the store is encrypted and authenticated.
+            The default is ``HSGD_KEY``, if that is set. A pickle of these settings leaves it out.
 
     >>> Sites("s3://bucket/run-7", "oslo", quorum=2).name
     'oslo'
@@ -66,7 +79,7 @@ class Sites:
     stale_after: int = 4
     snapshot_after: float = 1.0
     store_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    key: str | None = field(default=None, repr=False)
+    key: str | Key | None = field(default=None, repr=False)
 
     @property
     def address(self) -> Address:
@@ -75,6 +88,7 @@ class Sites:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "store", checked_address(self.store))
+        object.__setattr__(self, "key", self.address.key)
         if not isinstance(self.name, str):
             raise TypeError(f"a site's name must be a string, got {self.name!r}")
         if not re.fullmatch(SITE_NAME, self.name) or ".." in self.name:
@@ -114,7 +128,7 @@ def checked_address(store: Any) -> Any:
     return store
 
 
-def require_extra() -> None:
+def require_extra(*also: str) -> None:
     """Say how to install the packages that sites need, if they are missing."""
-    if not all(map(importlib.util.find_spec, ("obstore", "msgspec"))):
+    if not all(map(importlib.util.find_spec, ("obstore", "msgspec", *also))):
         raise ImportError('training across sites needs the sites extra: pip install "hsgd[sites]"')

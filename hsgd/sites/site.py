@@ -18,8 +18,9 @@ from hsgd.comm.handshake import on_all
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import File, Record, next_round
+from hsgd.comm.store.key import fingerprint
 from hsgd.comm.store.member import Member
-from hsgd.errors import SyncError
+from hsgd.errors import MismatchError, SyncError
 from hsgd.sites import tensor_io
 from hsgd.sites.dispatch import LeaderDispatch
 from hsgd.sites.settings import Sites
@@ -66,10 +67,12 @@ class Site:
             lambda: settings.address.open(timeout.total_seconds()),
             lambda report: self.dispatch.gather(report, 0),
             lambda rank, reason: SyncError(f"rank {rank}: {reason}", step=0),
-            lambda _: [place, secrets.token_hex(8)],
+            lambda _: [place, secrets.token_hex(8), fingerprint(settings.key)],
         )
+        if len({key for *_, key in ranks}) > 1:
+            raise MismatchError("this site's ranks have different keys, or only some have one")
         self.token: str = ranks[0][1]
-        self._rank, self._ranks = [list(theirs) for theirs, _ in ranks].index(place), len(ranks)
+        self._rank, self._ranks = [list(theirs) for theirs, *_ in ranks].index(place), len(ranks)
 
     def run(
         self,

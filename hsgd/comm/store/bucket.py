@@ -13,10 +13,13 @@ import obstore
 from obstore import exceptions
 from obstore.store import LocalStore, from_url
 
+from hsgd.comm.store.options import settings_for
+
 #: One request carries at most this much, and so many are under way at once. S3 wants parts of 5 MiB
 #: or more, and at most 10,000 of them.
 REQUEST_BYTES, _AT_ONCE = 8 * 2**20, 4
 _LONGEST_REQUEST = 120.0
+Bytes = bytes | memoryview
 
 
 class Unreachable(OSError):
@@ -34,13 +37,13 @@ class Damaged(ValueError):
 class Bucket(Protocol):
     """An object store. Its methods raise ``Unreachable`` or ``Refused``, and ``Store`` retries."""
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: Bytes) -> None:
         """Write an object, replacing any that has this key."""
 
-    def create(self, key: str, data: bytes) -> bool:
+    def create(self, key: str, data: Bytes) -> bool:
         """Write an object only if its key is free, and return whether it was."""
 
-    def get(self, key: str, most: int) -> bytes:
+    def get(self, key: str, most: int) -> Bytes:
         """Read a whole object.
 
         Raises ``FileNotFoundError`` if it is missing, and ``Damaged`` if it has over ``most``
@@ -48,7 +51,10 @@ class Bucket(Protocol):
         """
 
     def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Read the bytes ``start:stop`` of an object, for each of ``spans``."""
+        """Read the bytes ``start:stop`` of an object, for each of ``spans``.
+
+        A span that reaches past the end is cut short.
+        """
 
     def size(self, key: str) -> int:
         """Return an object's length in bytes."""
@@ -76,19 +82,20 @@ class ObjectBucket:
                 self._store = store
             elif "://" in store and not store.startswith("file://"):
                 limit = timedelta(seconds=min(timeout, _LONGEST_REQUEST))
-                settings: dict[str, Any] = {"retry_config": {"max_retries": 2}, **options}
-                settings["client_options"] = {"timeout": limit, **options.get("client_options", {})}
+                settings = {"retry_config": {"max_retries": 2}, **settings_for(store, options)}
+                settings["client_options"] = {"timeout": limit, **settings["client_options"]}
+                self._secrets += [secret for secret in _secrets_in(settings) if len(secret) >= 8]
                 self._store = from_url(store, **settings)
             else:
                 path = Path(store.removeprefix("file://")).expanduser()
                 self._store = LocalStore(path, automatic_cleanup=True, mkdir=create)
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: Bytes) -> None:
         sizes = {"chunk_size": max(REQUEST_BYTES, len(data) // 9000), "max_concurrency": _AT_ONCE}
         with self._errors():
             obstore.put(self._store, key, data, **sizes)  # type: ignore[arg-type]
 
-    def create(self, key: str, data: bytes) -> bool:
+    def create(self, key: str, data: Bytes) -> bool:
         with self._errors():
             try:
                 obstore.put(self._store, key, data, mode="create", use_multipart=False)
@@ -96,12 +103,12 @@ class ObjectBucket:
                 return False
         return True
 
-    def get(self, key: str, most: int) -> bytes:
+    def get(self, key: str, most: int) -> Bytes:
         with self._errors():
             found = obstore.get(self._store, key)
             if (size := found.meta["size"]) > most:
                 raise Damaged(f"{key} has {size:,} bytes, where {most:,} is the most")
-            return bytes(found.bytes())
+            return memoryview(found.bytes())
 
     def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         """Read the spans a few requests at a time, so that a slow link can finish each in time."""
@@ -114,7 +121,7 @@ class ObjectBucket:
         while cuts:
             count = sum(stop - cuts[0][1] <= _AT_ONCE * REQUEST_BYTES for *_, stop in cuts)
             (numbers, starts, stops), cuts = zip(*cuts[:count], strict=True), cuts[count:]
-            with self._errors():
+            with self._errors(key):
                 got = obstore.get_ranges(self._store, key, starts=starts, ends=stops, coalesce=4096)
             for number, piece in zip(numbers, got, strict=True):
                 pieces[number].append(piece)
@@ -137,7 +144,7 @@ class ObjectBucket:
             obstore.delete(self._store, list(keys))
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _errors(self, key: str = "") -> Iterator[None]:
         """Turn obstore's errors into ``Refused`` or ``Unreachable``."""
         final = (
             exceptions.PermissionDeniedError,
@@ -152,6 +159,8 @@ class ObjectBucket:
         except final as error:
             raise Refused(self._scrubbed(error)) from None
         except exceptions.BaseError as error:
+            if re.search("range was invalid|416 Range", str(error)):
+                raise Damaged(f"{key} is cut short") from None
             raise Unreachable(self._scrubbed(error)) from None
 
     def _scrubbed(self, error: Exception) -> str:

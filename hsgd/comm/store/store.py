@@ -38,12 +38,16 @@ class Store:
         self.closed = False
         self.tally: Counter[str] = Counter()
 
+    def start(self, first_request: Callable[[], object]) -> None:
+        """Make the request that shows whether the store can be used at all."""
+        self._with_retries("get", first_request)
+
     def put(self, key: str, data: bytes) -> None:
         self._with_retries("put", lambda: self.bucket.put(key, data))
         self.tally["sent"] += len(data)
 
     def get(self, key: str, most: int) -> bytes:
-        data = self._with_retries("get", lambda: self.bucket.get(key, most))
+        data = bytes(self._with_retries("get", lambda: self.bucket.get(key, most)))
         self.tally["received"] += len(data)
         return data
 
