@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from experiments.common.testbed import TestBedUnavailable
-from hsgd.sites.settings import Address
+from hsgd.comm.store.bucket import ObjectBucket
+from hsgd.comm.store.store import Store
 
 _SERVICES = "master", "volume", "filer", "s3"
 _DIE_WITH_PARENT = 1
@@ -77,7 +78,7 @@ class S3Server:
 
 def wait_until_up(options: dict[str, Any]) -> None:
     """The first put makes the bucket. Its locks, for conditional puts, take longer to come up."""
-    (store := Address("s3://hsgd", options).open(90)).put("up", bytes(2**20))
+    (store := Store(ObjectBucket("s3://hsgd", options, 90), 90)).put("up", bytes(2**20))
     store.create("locked", b"up")
 
 

@@ -2,45 +2,39 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
-from pathlib import Path
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-import obstore
-from obstore import exceptions
-from obstore.store import LocalStore, from_url
+from hsgd.comm.background import started
+from hsgd.comm.store import folder as folders
+from hsgd.comm.store.client import Client, connect
+from hsgd.comm.store.documents import HEARTBEATS, RUN
+from hsgd.comm.store.faults import Damaged, Refused, Unreachable, translated
+from hsgd.comm.store.flow import AT_ONCE, REQUEST_BYTES, SMALL_BYTES, Span, Window, batches_for
+from hsgd.comm.store.pieces import Bytes, Contents, pieces_of
 
-from hsgd.comm.store.options import settings_for
+__all__ = ["Bucket", "Damaged", "ObjectBucket", "Refused", "Unreachable"]
 
-#: One request carries at most this much, and so many are under way at once. S3 wants parts of 5 MiB
-#: or more, and at most 10,000 of them.
-REQUEST_BYTES, _AT_ONCE = 8 * 2**20, 4
-_LONGEST_REQUEST = 120.0
-Bytes = bytes | memoryview
-
-
-class Unreachable(OSError):
-    """A request failed, and the store may or may not have carried it out. A retry may help."""
-
-
-class Refused(OSError):
-    """A request failed in a way that no retry will mend, such as a missing permission."""
-
-
-class Damaged(ValueError):
-    """An object is missing, or is not what it should be."""
+MOST_DOCUMENT_BYTES = 64 * 2**20
+#: The seconds for which a server may be silent, at least and at most.
+_SILENCE = 20.0, 60.0
+#: An upload that is slower than this, in bytes a second, has stalled though the store answers.
+_SLOWEST = 8000
+_RECONNECT_AFTER = 1.0
 
 
 class Bucket(Protocol):
     """An object store. Its methods raise ``Unreachable`` or ``Refused``, and ``Store`` retries."""
 
-    def put(self, key: str, data: Bytes) -> None:
+    def put(self, key: str, data: Contents) -> None:
         """Write an object, replacing any that has this key."""
 
-    def create(self, key: str, data: Bytes) -> bool:
+    def create(self, key: str, data: Contents) -> bool:
         """Write an object only if its key is free, and return whether it was."""
 
     def get(self, key: str, most: int) -> Bytes:
@@ -50,7 +44,7 @@ class Bucket(Protocol):
         bytes.
         """
 
-    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    def ranges(self, key: str, spans: Sequence[Span]) -> Sequence[Bytes]:
         """Read the bytes ``start:stop`` of an object, for each of ``spans``.
 
         A span that reaches past the end is cut short.
@@ -70,113 +64,145 @@ class ObjectBucket:
     """The ``Bucket`` at ``store``, which is a URL, a folder or one of obstore's stores.
 
     ``options`` go to obstore with a URL, and the secrets among them are kept out of error messages.
-    With ``create``, a missing folder is made.
+    With ``create``, a missing folder is made. A request fails once the store has been silent for a
+    part of ``timeout``, and may otherwise take as long as the link needs.
     """
 
     def __init__(
         self, store: Any, options: Mapping[str, Any], timeout: float, create: bool = True
     ) -> None:
-        self._secrets = [secret for secret in _secrets_in(options) if len(secret) >= 8]
-        with self._errors():
-            if not isinstance(store, str):
-                self._store = store
-            elif "://" in store and not store.startswith("file://"):
-                limit = timedelta(seconds=min(timeout, _LONGEST_REQUEST))
-                settings = {"retry_config": {"max_retries": 2}, **settings_for(store, options)}
-                settings["client_options"] = {"timeout": limit, **settings["client_options"]}
-                self._secrets += [secret for secret in _secrets_in(settings) if len(secret) >= 8]
-                self._store = from_url(store, **settings)
-            else:
-                path = Path(store.removeprefix("file://")).expanduser()
-                self._store = LocalStore(path, automatic_cleanup=True, mkdir=create)
+        self._silence = min(max(timeout / 4, _SILENCE[0]), _SILENCE[1], timeout)
+        self._connect = functools.partial(connect, store, options, self._silence, create)
+        self._client, self._connected_at = self._connect(), time.monotonic()
+        self._up, self._down = Window(), Window()
 
-    def put(self, key: str, data: Bytes) -> None:
-        sizes = {"chunk_size": max(REQUEST_BYTES, len(data) // 9000), "max_concurrency": _AT_ONCE}
-        with self._errors():
-            obstore.put(self._store, key, data, **sizes)  # type: ignore[arg-type]
+    def put(self, key: str, data: Contents) -> None:
+        self._write(key, data, replace=True)
 
-    def create(self, key: str, data: Bytes) -> bool:
-        with self._errors():
-            try:
-                obstore.put(self._store, key, data, mode="create", use_multipart=False)
-            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-                return False
-        return True
+    def create(self, key: str, data: Contents) -> bool:
+        return self._write(key, data, replace=False)
 
     def get(self, key: str, most: int) -> Bytes:
-        with self._errors():
-            found = obstore.get(self._store, key)
+        # A file's size is known beforehand. A document's limit says nothing: nearly all are small.
+        expected = most if most < MOST_DOCUMENT_BYTES else 0
+        with self._down.holding(expected), self._request(key) as client:
+            found = client.library.get(client.store, key)
             if (size := found.meta["size"]) > most:
                 raise Damaged(f"{key} has {size:,} bytes, where {most:,} is the most")
             return memoryview(found.bytes())
 
-    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Read the spans a few requests at a time, so that a slow link can finish each in time."""
-        cuts = [
-            (number, at, min(at + REQUEST_BYTES, stop))
-            for number, (start, stop) in enumerate(spans)
-            for at in range(start, stop, REQUEST_BYTES)
-        ]
-        pieces: list[list[Any]] = [[] for _ in spans]
-        while cuts:
-            count = sum(stop - cuts[0][1] <= _AT_ONCE * REQUEST_BYTES for *_, stop in cuts)
-            (numbers, starts, stops), cuts = zip(*cuts[:count], strict=True), cuts[count:]
-            with self._errors(key):
-                got = obstore.get_ranges(self._store, key, starts=starts, ends=stops, coalesce=4096)
-            for number, piece in zip(numbers, got, strict=True):
-                pieces[number].append(piece)
-        return [b"".join(of_span) for of_span in pieces]
+    def ranges(self, key: str, spans: Sequence[Span]) -> Sequence[Bytes]:
+        offsets: list[int] = []
+        fetched: list[memoryview] = []
+        for batch in batches_for(spans):
+            starts, stops = zip(*batch, strict=True)
+            with self._down.holding(sum(stops) - sum(starts)), self._request(key) as client:
+                got = client.library.get_ranges(
+                    client.store, key, starts=starts, ends=stops, coalesce=0
+                )
+            offsets += starts
+            fetched += map(memoryview, got)
+
+        def bytes_of(start: int, stop: int) -> Bytes:
+            first, end = (
+                max(bisect.bisect(offsets, start) - 1, 0),
+                bisect.bisect_left(offsets, stop),
+            )
+            parts = [
+                fetched[at][max(start - offsets[at], 0) : stop - offsets[at]]
+                for at in range(first, end)
+            ]
+            return parts[0] if len(parts) == 1 else b"".join(parts)
+
+        return [bytes_of(start, stop) for start, stop in spans]
 
     def size(self, key: str) -> int:
-        with self._errors():
-            return obstore.head(self._store, key)["size"]
+        with self._request(key) as client:
+            return client.library.head(client.store, key)["size"]
 
     def keys(self, folder: str) -> dict[str, str]:
-        with self._errors():
-            try:
-                found = obstore.list(self._store, folder).collect()
-            except FileNotFoundError as error:  # it is the bucket that is missing
-                raise Refused(self._scrubbed(error)) from None
+        with self._request() as client:
+            found = client.library.list(client.store, folder).collect()
         return {meta["path"]: f"{meta['e_tag']} {meta['last_modified']}" for meta in found}
 
     def delete(self, keys: Sequence[str]) -> None:
-        with self._errors(), contextlib.suppress(FileNotFoundError):  # another site was quicker
-            obstore.delete(self._store, list(keys))
+        with self._request() as client:
+            try:
+                client.library.delete(client.store, list(keys))
+            except FileNotFoundError:  # Another site was quicker, and obstore has stopped there.
+                for key in keys:
+                    with contextlib.suppress(FileNotFoundError):
+                        client.library.delete(client.store, key)
+
+    def _write(self, key: str, data: Contents, replace: bool) -> bool:
+        if (root := self._client.folder) is not None:
+            # A heartbeat is worth nothing after a power cut, and must not wait for a busy disk.
+            flush = not key.startswith(f"{HEARTBEATS}/")
+            return folders.write(root, key, pieces_of(data, REQUEST_BYTES), replace, flush)
+        given_up = threading.Event()
+        send = functools.partial(self._send, key, data, replace, given_up)
+        if len(data) <= SMALL_BYTES:
+            return send()
+        with self._up.holding(len(data)):
+            try:
+                return self._while_the_store_answers(send, key, len(data))
+            finally:
+                given_up.set()
+
+    def _send(self, key: str, data: Contents, replace: bool, given_up: threading.Event) -> bool:
+        def pieces() -> Iterator[Bytes]:
+            for piece in pieces_of(data, REQUEST_BYTES):
+                if given_up.is_set():
+                    raise Unreachable(f"the upload of {key} was given up")
+                yield piece
+
+        with self._request() as client:
+            errors = client.library.exceptions
+            try:
+                client.library.put(
+                    client.store if len(data) <= SMALL_BYTES else client.uploader,
+                    key,
+                    pieces(),
+                    mode="overwrite" if replace else "create",
+                    use_multipart=replace and len(data) > REQUEST_BYTES,
+                    chunk_size=max(REQUEST_BYTES, len(data) // 9000),
+                    max_concurrency=AT_ONCE,
+                )
+            except (errors.AlreadyExistsError, errors.PreconditionError):
+                if replace:
+                    raise
+                return False
+        return True
+
+    def _while_the_store_answers(self, send: Callable[[], bool], key: str, size: int) -> bool:
+        """obstore shows no progress of an upload. So small requests beside it look for silence."""
+        thread, outcome = started(send, "hsgd upload", daemon=True)
+        limit = self._silence + size / _SLOWEST
+        began = time.monotonic()
+        while True:
+            thread.join(self._silence / 2)
+            if outcome.done():
+                return outcome.result()
+            if time.monotonic() - began > limit:
+                raise Unreachable(f"the upload of {key} has not ended in {limit:.0f} s")
+            with contextlib.suppress(FileNotFoundError, Refused):  # Those are answers too.
+                self.size(RUN)
 
     @contextlib.contextmanager
-    def _errors(self, key: str = "") -> Iterator[None]:
-        """Turn obstore's errors into ``Refused`` or ``Unreachable``."""
-        final = (
-            exceptions.PermissionDeniedError,
-            exceptions.UnauthenticatedError,
-            exceptions.NotSupportedError,
-            exceptions.UnknownConfigurationKeyError,
-            exceptions.InvalidPathError,
-            NotImplementedError,
-        )
+    def _request(self, reading: str | None = None) -> Iterator[Client]:
+        """Give a client, and turn obstore's errors into ours."""
+        client = self._client
+        known = client.library.exceptions.BaseError, FileNotFoundError, NotImplementedError
         try:
-            yield
-        except final as error:
-            raise Refused(self._scrubbed(error)) from None
-        except exceptions.BaseError as error:
-            if re.search("range was invalid|416 Range", str(error)):
-                raise Damaged(f"{key} is cut short") from None
-            raise Unreachable(self._scrubbed(error)) from None
+            yield client
+        except known as error:
+            if isinstance(fault := translated(error, client.secrets, reading), Refused):
+                self._reconnect()
+            raise fault from None
 
-    def _scrubbed(self, error: Exception) -> str:
-        """Return an error's message without secrets.
-
-        A request's query may hold a signature, and a server's reply may repeat a key.
-        """
-        text = re.sub(r"\?\S+|<.*", "", str(error).split("\n")[0])
-        for secret in self._secrets:
-            text = text.replace(secret, "...")
-        return text
-
-
-def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets_in(value)
-        elif isinstance(value, str) and re.search("key|secret|token|sas", name, re.IGNORECASE):
-            yield value
+    def _reconnect(self) -> None:
+        """Read the credentials again, since a login or a tool may have renewed them on disk."""
+        if time.monotonic() - self._connected_at > _RECONNECT_AFTER:
+            self._connected_at = time.monotonic()
+            with contextlib.suppress(Refused):
+                self._client = self._connect()

@@ -7,20 +7,21 @@ object's name. A segment's nonce is its number. So a segment opens only in its o
 
 from __future__ import annotations
 
+import functools
 import hmac
 import io
 import secrets
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
 
-from hsgd.comm.store.bucket import Bytes, Damaged
+from hsgd.comm.store.faults import Damaged
+from hsgd.comm.store.pieces import Bytes, Pieces
 
 SEGMENT_BYTES, _TAG_BYTES, _NONCE_BYTES, _NAME_TAG_BYTES = 2**18, 16, 12, 12
 _STRIDE = SEGMENT_BYTES + _TAG_BYTES
@@ -59,38 +60,58 @@ class Cipher:
         key = name.rpartition(".")[0]
         return key if hmac.compare_digest(self.signed(key).encode(), name.encode()) else None
 
-    def seal(self, key: str, data: Bytes, version: Version) -> memoryview:
-        """Encrypt an object for its place."""
-        header = _HEADER.pack(_MAGIC, *version, len(data), secrets.token_bytes(16))
-        aead, plain = self._aead(key, header), memoryview(data)
-        # NumPy asks for huge pages and clears nothing, which saves more time than AES takes.
-        sealed = np.empty(sealed_size(len(data)), np.uint8).data
-        sealed[: _HEADER.size] = header
-        for number in range(_segments(len(data))):
-            segment = plain[number * SEGMENT_BYTES : (number + 1) * SEGMENT_BYTES]
-            place = sealed[_start(number) : _start(number + 1)]
-            aead.encrypt_into(_nonce(number), segment, None, place)
-        return sealed
+    def seal(self, key: str, data: Bytes, version: Version) -> Pieces:
+        """Encrypt an object for its place, a segment at a time as it is sent.
+
+        A whole second copy would cost more time in page faults than AES takes.
+        """
+
+        def make() -> Iterator[Bytes]:
+            header = _HEADER.pack(_MAGIC, *version, len(data), secrets.token_bytes(16))
+            aead, plain = self._aead(key, header), memoryview(data)
+            yield header
+            for number in range(_segments(len(data))):
+                segment = plain[number * SEGMENT_BYTES : (number + 1) * SEGMENT_BYTES]
+                yield aead.encrypt(_nonce(number), segment, None)
+
+        return Pieces(sealed_size(len(data)), make)
 
     def open(self, key: str, sealed: Bytes) -> tuple[bytes, Version]:
         """Decrypt a whole object, or raise ``Damaged``."""
-        header, body = bytes(sealed[: _HEADER.size]), memoryview(sealed)[_HEADER.size :]
-        version, size = _parsed(key, header)
+        header, view = sealed[: _HEADER.size], memoryview(sealed)
+        _, size = _parsed(key, header)
         if len(sealed) != sealed_size(size):
             raise _forged(key)
-        return _decrypted(key, self._aead(key, header), 0, body), version
+        segments = {at: view[slice(*stored_span(at))] for at in range(_segments(size))}
+        (data,), version = self.open_spans(key, header, segments, [(0, max(size, 1))])
+        return data, version
 
     def open_spans(
-        self, key: str, header: bytes, stored: Sequence[tuple[tuple[int, int], Bytes]]
-    ) -> tuple[list[tuple[int, bytes]], Version]:
-        """Decrypt the bytes at some of ``stored_spans``. Return each with its plain offset."""
-        (version, size), aead, opened = _parsed(key, header), self._aead(key, header), []
-        for (start, stop), body in stored:
-            if len(body) != min(stop, sealed_size(size)) - start:
-                raise _forged(key)
-            first = (start - _HEADER.size) // _STRIDE
-            opened.append((first * SEGMENT_BYTES, _decrypted(key, aead, first, memoryview(body))))
-        return opened, version
+        self,
+        key: str,
+        header: Bytes,
+        segments: Mapping[int, Bytes],
+        spans: Sequence[tuple[int, int]],
+    ) -> tuple[list[bytes], Version]:
+        """Decrypt these plain spans from the ``segments_of`` them, or raise ``Damaged``."""
+        (version, size), aead = _parsed(key, header), self._aead(key, bytes(header))
+
+        @functools.lru_cache(1)  # Many small tensors may follow each other in one segment.
+        def opened(number: int) -> memoryview:
+            try:
+                return memoryview(aead.decrypt(_nonce(number), segments[number], None))
+            except InvalidTag:
+                raise _forged(key) from None
+
+        def plain(start: int, stop: int) -> bytes:
+            # A BytesIO hands over what was written into it as bytes, without a copy.
+            result = io.BytesIO(bytes(max(min(stop, size) - start, 0)))
+            for number in segments_of([(start, stop)]):
+                offset = number * SEGMENT_BYTES
+                result.write(opened(number)[max(start - offset, 0) : stop - offset])
+            return result.getvalue()
+
+        return [plain(start, stop) for start, stop in spans], version
 
     def _aead(self, key: str, header: bytes) -> AESGCM:
         return AESGCM(HKDFExpand(SHA256(), 32, header + key.encode()).derive(self._for_objects))
@@ -110,36 +131,20 @@ def plain_size(key: str, stored: int) -> int:
     return size
 
 
-def stored_spans(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Find the stored bytes that hold these plain ones: whole segments, in order, each once."""
-    runs: list[list[int]] = []
-    for start, stop in sorted(span for span in spans if span[0] < span[1]):
-        first, end = start // SEGMENT_BYTES, -(-stop // SEGMENT_BYTES)
-        if runs and first <= runs[-1][1]:
-            runs[-1][1] = max(runs[-1][1], end)
-        else:
-            runs.append([first, end])
-    return [(_start(first), _start(end)) for first, end in runs]
+def segments_of(spans: Sequence[tuple[int, int]]) -> list[int]:
+    """Number the segments that hold these plain spans, in order, each once."""
+    runs = (range(a // SEGMENT_BYTES, -(-b // SEGMENT_BYTES)) for a, b in spans if a < b)
+    return sorted({number for run in runs for number in run})
 
 
-def _decrypted(key: str, aead: AESGCM, first: int, body: memoryview) -> bytes:
-    """Decrypt consecutive segments, of which the ``first`` has this number."""
-    # A BytesIO hands over what was written into it as bytes, without a copy.
-    result = io.BytesIO(bytes(plain_size(key, _HEADER.size + len(body))))
-    with result.getbuffer() as plain:
-        for at in range(_segments(len(plain))):
-            segment = body[at * _STRIDE : (at + 1) * _STRIDE]
-            with plain[at * SEGMENT_BYTES : (at + 1) * SEGMENT_BYTES] as place:
-                try:
-                    aead.decrypt_into(_nonce(first + at), segment, None, place)
-                except InvalidTag:
-                    raise _forged(key) from None
-    return result.getvalue()
+def stored_span(number: int) -> tuple[int, int]:
+    """Say where a segment is stored. An object's last one may end sooner."""
+    return _HEADER.size + number * _STRIDE, _HEADER.size + (number + 1) * _STRIDE
 
 
-def _parsed(key: str, header: bytes) -> tuple[Version, int]:
+def _parsed(key: str, header: Bytes) -> tuple[Version, int]:
     """Read a header. It can be trusted only once a segment has opened under it."""
-    if len(header) != _HEADER.size or not header.startswith(_MAGIC):
+    if len(header) != _HEADER.size or header[: len(_MAGIC)] != _MAGIC:
         raise Damaged(f"{key} fails authentication: it is not encrypted")
     _, writer, number, size, _ = _HEADER.unpack(header)
     return Version(writer, number), size
@@ -152,10 +157,6 @@ def _forged(key: str) -> Damaged:
 def _segments(size: int) -> int:
     """An empty object has one segment too, so that it has a tag."""
     return max(-(-size // SEGMENT_BYTES), 1)
-
-
-def _start(number: int) -> int:
-    return _HEADER.size + number * _STRIDE
 
 
 def _nonce(number: int) -> bytes:

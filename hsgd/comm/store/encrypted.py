@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import itertools
 import logging
@@ -12,16 +11,18 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from weakref import WeakValueDictionary
 
-from hsgd.comm.store.bucket import Bucket, Bytes, Damaged
+from hsgd.comm.store.bucket import Bucket, Damaged
 from hsgd.comm.store.cipher import (
     HEADER_SPAN,
     Cipher,
     Version,
     plain_size,
     sealed_size,
-    stored_spans,
+    segments_of,
+    stored_span,
 )
 from hsgd.comm.store.documents import RUN
+from hsgd.comm.store.pieces import Bytes, Contents, Pieces
 
 _log = logging.getLogger("hsgd")
 _MOST_VERSIONS, _MOST_WARNINGS = 2**14, 100
@@ -43,7 +44,7 @@ class EncryptedBucket:
         self._newest: OrderedDict[tuple[str, bytes], tuple[int, int]] = OrderedDict()
         self._warned: set[str] = set()
 
-    def put(self, key: str, data: Bytes) -> None:
+    def put(self, key: str, data: Contents) -> None:
         # A beat and an announcement must land in the order of their numbers, or the one that
         # landed last would look like a replay.
         with self._lock:
@@ -51,7 +52,7 @@ class EncryptedBucket:
         with in_order:
             self._stored.put(self._name(key), self._sealed(key, data))
 
-    def create(self, key: str, data: Bytes) -> bool:
+    def create(self, key: str, data: Contents) -> bool:
         return self._stored.create(self._name(key), self._sealed(key, data))
 
     def get(self, key: str, most: int) -> Bytes:
@@ -62,22 +63,16 @@ class EncryptedBucket:
             self._require_newest(key, version, began)
         return data
 
-    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        if not (wanted := stored_spans(spans)):
+    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> Sequence[Bytes]:
+        if not (numbers := segments_of(spans)):
             return [b"" for _ in spans]
         with self._naming_faults():
-            began = next(self._numbers)
-            header, *bodies = self._stored.ranges(self._name(key), [HEADER_SPAN, *wanted])
-            opened, version = self._cipher.open_spans(
-                key, header, [*zip(wanted, bodies, strict=True)]
-            )
+            began, wanted = next(self._numbers), [HEADER_SPAN, *map(stored_span, numbers)]
+            header, *bodies = self._stored.ranges(self._name(key), wanted)
+            segments = dict(zip(numbers, bodies, strict=True))
+            found, version = self._cipher.open_spans(key, header, segments, spans)
             self._require_newest(key, version, began)
-        offsets = [offset for offset, _ in opened]
-        holders = (opened[bisect.bisect(offsets, start) - 1] for start, _ in spans)
-        return [
-            data[start - offset : stop - offset]
-            for (start, stop), (offset, data) in zip(spans, holders, strict=True)
-        ]
+        return found
 
     def size(self, key: str) -> int:
         with self._naming_faults():
@@ -99,8 +94,9 @@ class EncryptedBucket:
         """``run.json`` keeps its name, by which any release knows that the place is taken."""
         return key if key == RUN else self._cipher.signed(key)
 
-    def _sealed(self, key: str, data: Bytes) -> Bytes:
-        return self._cipher.seal(key, data, Version(self._writer, next(self._numbers)))
+    def _sealed(self, key: str, data: Contents) -> Pieces:
+        plain = bytes(data) if isinstance(data, Pieces) else data
+        return self._cipher.seal(key, plain, Version(self._writer, next(self._numbers)))
 
     def _require_newest(self, key: str, version: Version, began: int) -> None:
         """Refuse a write if a later one by the same writer had been read before this read began.

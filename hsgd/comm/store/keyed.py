@@ -9,9 +9,10 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from hsgd.comm.store.bucket import Bucket, Bytes, Unreachable
+from hsgd.comm.store.bucket import Bucket, Unreachable
 from hsgd.comm.store.documents import RUN
 from hsgd.comm.store.key import VARIABLE
+from hsgd.comm.store.pieces import Bytes, Contents
 from hsgd.errors import MismatchError, SyncError
 
 T = TypeVar("T")
@@ -50,10 +51,10 @@ class KeyedBucket:
                 self._adopt(found)
         return self._settled
 
-    def put(self, key: str, data: Bytes) -> None:
+    def put(self, key: str, data: Contents) -> None:
         self._for_writing().put(key, data)
 
-    def create(self, key: str, data: Bytes) -> bool:
+    def create(self, key: str, data: Contents) -> bool:
         return self._for_writing().create(key, data)
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -62,7 +63,7 @@ class KeyedBucket:
     def get(self, key: str, most: int) -> Bytes:
         return self._read(key, lambda bucket: bucket.get(key, most))
 
-    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> Sequence[Bytes]:
         return self._read(key, lambda bucket: bucket.ranges(key, spans))
 
     def size(self, key: str) -> int:

@@ -10,20 +10,22 @@ from typing import TypeVar
 
 import msgspec
 
-from hsgd.comm.store.bucket import Bucket, Damaged, Refused, Unreachable
+from hsgd.comm.store.bucket import MOST_DOCUMENT_BYTES, Bucket, Damaged, Refused, Unreachable
 from hsgd.comm.store.clock import Clock
 from hsgd.errors import SyncError
 
 T = TypeVar("T")
 _log = logging.getLogger("hsgd")
-MOST_DOCUMENT_BYTES = 64 * 2**20
+#: For so many seconds after opening, a refusal is taken for a slip in the settings.
+_START_UP = 60.0
 
 
 class Store:
     """A ``Bucket``'s methods with retries, and methods that read and write documents.
 
-    Every call raises ``SyncError`` once the store has been out of reach for ``timeout`` seconds, or
-    at once if the store refuses it.
+    Every call raises ``SyncError`` once the store has been out of reach for ``timeout`` seconds. A
+    refusal counts as such an outage, but at start-up it raises at once, unless a request of the
+    same kind has been served.
 
     Attributes:
         failed_at: when a request last failed. Another site's silence counts only from then on,
@@ -37,6 +39,8 @@ class Store:
         self.failed_at = float("-inf")
         self.closed = False
         self.tally: Counter[str] = Counter()
+        self._served: set[str] = set()
+        self._opened_at = self.clock.now()
 
     def start(self, first_request: Callable[[], object]) -> None:
         """Make the request that shows whether the store can be used at all."""
@@ -53,7 +57,7 @@ class Store:
 
     def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         self.tally["received"] += sum(stop - start for start, stop in spans)
-        return self._with_retries("get", lambda: self.bucket.ranges(key, spans))
+        return [*map(bytes, self._with_retries("get", lambda: self.bucket.ranges(key, spans)))]
 
     def size(self, key: str) -> int:
         return self._with_retries("get", lambda: self.bucket.size(key))
@@ -113,19 +117,26 @@ class Store:
             raise SyncError("this site has left the run")
 
     def _with_retries(self, kind: str, request: Callable[[], T]) -> T:
-        began, warned = self.clock.now(), False
+        began, has_failed, warned = self.clock.now(), False, False
         while True:
             self.tally[kind] += 1
             try:
-                return request()
-            except Refused as error:
-                raise SyncError(f"the store refused: {error}") from None
-            except Unreachable as error:
+                found = request()
+                self._served.add(kind)
+                return found
+            except (Refused, Unreachable) as error:
+                is_refusal = isinstance(error, Refused)
+                is_new = kind not in self._served and began - self._opened_at < _START_UP
+                if is_refusal and is_new:
+                    raise SyncError(f"the store refused: {error}") from None
                 self.failed_at = self.clock.now()
+                if not has_failed:  # A transfer may have gone well for long before it broke.
+                    began, has_failed = max(began, self.failed_at - self.timeout / 2), True
                 if (waited := self.failed_at - began) > self.timeout:
-                    message = f"the store has been out of reach for {self.timeout:g} s: {error}"
+                    state = "refused" if is_refusal else "been out of reach"
+                    message = f"the store has {state} for {self.timeout:g} s: {error}"
                     raise SyncError(message) from None
                 if waited > min(5, self.timeout / 4) and not warned:
-                    warned = True
-                    _log.warning("the store is out of reach, and this site waits: %s", error)
+                    warned, state = True, "refuses" if is_refusal else "is out of reach"
+                    _log.warning("the store %s, and this site waits: %s", state, error)
                 self.pause(4 * waited, 2.0)
