@@ -60,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("check", _check, "Verify rounds and a checkpoint on a cluster, and print its links."),
         ("status", _status, "Show a run's progress and its sites. Exits with 3 if it has stalled."),
         ("run", _run, "Pause, stop, rewind or otherwise steer a run in an object store."),
+        ("combine", _combine, "Work out a run's means beside its bucket, to spare the sites."),
         ("report", _report, "Draw the logs of one or more runs on one HTML page."),
         ("plan", _plan, "Choose levels, from a run's logs or from a cluster's stated figures."),
         ("schedule", _schedule, "Choose each site's hours, by forecasts of carbon or price."),
@@ -95,6 +96,12 @@ def _status(section: _Section) -> None:
     add("--json", action="store_true", help="one object on one line")
     add("--follow", action="store_true", help="show each change, until the run ends or stalls")
     add("--every", type=_positive, default=2, metavar="SECONDS", help="between two looks")
+
+
+def _combine(section: _Section) -> None:
+    add = section("the run")
+    add("store", help="its URL or folder, which need not hold the run yet")
+    add("--timeout", type=_positive, default=600, help="seconds to wait for a store that is away")
 
 
 def _run(section: _Section) -> None:

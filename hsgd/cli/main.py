@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from hsgd.cli import devices, ranks, settings
 from hsgd.cli.check import check
+from hsgd.cli.combine import combine
 from hsgd.cli.flags import UsageError, build_parser
 from hsgd.cli.plan import print_plan
 from hsgd.cli.predict import predict
@@ -26,6 +27,7 @@ _SIMPLE = {
     "report": write_report,
     "plan": print_plan,
     "run": steer,
+    "combine": combine,
     "predict": predict,
     "schedule": print_schedule,
 }

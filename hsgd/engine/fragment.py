@@ -121,6 +121,12 @@ class Fragment:
         def write(chunk: ChunkContext, values: Tensor) -> None:
             whole[:, chunk.part] = values
 
+        return self.spreading(comm, reduce, write)
+
+    def spreading(
+        self, comm: Communicator, reduce: tasks.Reduce, write: tasks.Write
+    ) -> list[ChunkTask[None]]:
+        """Make tasks by which a child's workers all ``write`` what ``reduce`` gives a holder."""
         paths = comm.paths([self._group], self.plan, self.span.dtype.itemsize)
         return tasks.for_chunks(tasks.contexts(comm, self.plan, paths, self.form), reduce, write)
 
@@ -154,10 +160,10 @@ class Fragment:
         if state["chunks"] not in (None, self.chunk_count):
             self._allocate(state["chunks"])
         chain, tensors = self.chain, state["tensors"]
-        if self._is_elastic:  # Only a job that has published a mean has that residual.
+        if self._is_elastic:  # Only a job that holds a slice of the mean has that residual.
             chain.mean_feedback = ErrorFeedback()
             if "mean_error" in tensors:
-                chain.mean_feedback.init(chain.anchor.shape[1], self.span.dtype, HOST)
+                chain.mean_feedback.init(tensors["mean_error"].numel(), self.span.dtype, HOST)
         if self.has_anchor:
             chain.anchor.copy_(tensors["last"].flatten(1))
         for name, residual in self._residuals().items():

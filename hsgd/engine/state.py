@@ -286,10 +286,7 @@ class RuleState:
         context, last = self.context, self.last
         context.refresh()
         for fragment in last.fragments:
-            whole = self._from_holders(fragment, fragment.chain.anchor)
-            writer = Writer(last.members)
-            for view, chunk in zip(fragment.views(), fragment.plan.assignments, strict=True):
-                writer.write(view, whole[:, chunk.start : chunk.stop])
+            self._write_anchor(fragment)
         for name, values in last.buffers.items():
             context.payload.buffers[name][0] = values
         self.copy_from_first_worker([*context.payload.buffers.values()])
@@ -322,14 +319,20 @@ class RuleState:
         self._handshake_to_catch_up()
         comm.stream(tasks.plain(comm, everyone, Payload(first=tensors), Rows([0])))
 
-    def _from_holders(self, fragment: Fragment, held: Tensor) -> Tensor:
-        """Put the holders' stretches, laid out like the anchor, together on every worker."""
+    def _write_anchor(self, fragment: Fragment) -> None:
+        """A chunk at a time, so that a site which joins needs no room for another model."""
+        comm, writer, views = self.context.comm, Writer(self.last.members), fragment.views()
 
-        def own(chunk: ChunkContext) -> ChunkTask[Any]:
-            return at_once(held[:, fragment.held[chunk.at]] if chunk.assignment.holds else None)
+        def write(chunk: ChunkContext, values: Tensor) -> None:
+            writer.write(views[chunk.at], values)
 
         self._handshake_to_catch_up()
-        return fragment.whole(own)
+        comm.stream(fragment.spreading(comm, _held(fragment, fragment.chain.anchor), write))
+
+    def _from_holders(self, fragment: Fragment, held: Tensor) -> Tensor:
+        """Put the holders' stretches, laid out like the anchor, together on every worker."""
+        self._handshake_to_catch_up()
+        return fragment.whole(_held(fragment, held))
 
     def _handshake_to_catch_up(self) -> None:
         """It names the run's round, since a worker that is out of data may be at another step."""
@@ -356,3 +359,12 @@ class RuleState:
         inner = [state for group, state in self.groups.items() if group.level < level]
         members = set(workers) if inner else ()
         return [state for state in inner if state.group.workers[0] in members]
+
+
+def _held(fragment: Fragment, values: Tensor) -> tasks.Reduce:
+    """Give each holder its chunk of values that are laid out like the anchor."""
+
+    def own(chunk: ChunkContext) -> ChunkTask[Any]:
+        return at_once(values[:, fragment.held[chunk.at]] if chunk.assignment.holds else None)
+
+    return own

@@ -37,10 +37,14 @@ class Start(Observer):
             state.last.buffers = {key: on_cpu(rows[0]) for key, rows in buffers.items()}
             index = TensorIndex(replica)
             named = {index.buffer_named(key): each for key, each in state.last.buffers.items()}
-            shared = joining.shared_state(index, [e.chain for e in state.last.fragments], named)
-            has_base = engine.local_workers[0] == 0
+            has_base, chains = engine.local_workers[0] == 0, [e.chain for e in state.last.fragments]
+            shared = joining.shared_state(index, chains, named, is_first=has_base)
             self._arrival = joining.Arrival(exchange.site, index, shared, has_base)
-            has_founded = self._arrival.join(sum(engine.weights), engine.hierarchy.workers)
+            has_founded = self._arrival.join(
+                sum(engine.weights),
+                engine.hierarchy.workers,
+                is_auto=engine.given_hierarchy is None,
+            )
             exchange.attach(shared, index, buffers, has_founded)
             self._fetch_base()
         membership.catch_up(engine, keep_learning=False)

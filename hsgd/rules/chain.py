@@ -10,7 +10,6 @@ from torch import Tensor
 
 from hsgd.replica.span import Span
 from hsgd.rules.codecs import cleared
-from hsgd.rules.coding import Coding, codings_for
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.outer import OuterStep
 from hsgd.rules.storage import Storage
@@ -59,7 +58,6 @@ class Chain:
             self.needs.add(self.outer.needs)
         self.has_outer_step = bool(self.needs)
         self.waits = any(need > Needs.BLOCK for need in self.needs)
-        self._codings: dict[int, Coding] = {}
         self.matrices: Sequence[int] = ()
         self.join_shards: JoinShards | None = None
 
@@ -79,7 +77,7 @@ class Chain:
 
     def retune(self, level: Level) -> None:
         """Take up new values of the options that are on. The state stays."""
-        self.level, self._codings = level, {}
+        self.level = level
         self._transforms = outer_transforms(level, flat_spectrum=self.recipe is not None)
 
     def reset(self) -> None:
@@ -134,15 +132,6 @@ class Chain:
         vectors = {name: vector.clone() for name, vector in self.vectors.items()}
         self._transform(0, gradient, vectors, step, background=False)
         self.outer.rehearse(gradient)
-
-    def coding_for(self, size: int) -> Coding:
-        """Return the level's coding for one tensor of this size by itself, on the CPU."""
-        if size not in self._codings:
-            span = Span([torch.empty(1, size, dtype=self.span.dtype, device="meta")], range(1))
-            (self._codings[size],) = codings_for(
-                self.level, span, [(0, span.size)], torch.device("cpu")
-            )
-        return self._codings[size]
 
     def anchor_of(self, position: int) -> Tensor:
         """The anchor of a tensor that is held whole, in its shape."""

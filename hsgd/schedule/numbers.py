@@ -14,6 +14,8 @@ PIECE = 2**16
 MOST_WORKERS, MOST_TIERS = 2**20, 8
 #: A site's name must match this, since it becomes part of a key in a store.
 SITE_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+#: The name under which the combiner beats, and holds slices.
+COMBINER = "hsgd-combiner"
 
 
 class Form(NamedTuple):

@@ -3,48 +3,57 @@
 from __future__ import annotations
 
 import bisect
-import functools
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from hsgd.comm.base import ChunkTask, at_once
 from hsgd.comm.exchange import Change, ChunkContext, Sender
+from hsgd.rules.feedback import ErrorFeedback
+from hsgd.sites.format import Stretch, padded, stretches_of
+from hsgd.sites.own_part import OwnPart
 from hsgd.sites.state import SharedState, write_change
-from hsgd.sites.tensor_io import Item, ShardBox
 
 
-def coded_changes(shared: SharedState, sender: Sender) -> list[Item]:
-    """Code the chunks that this rank holds, and join them into whole boxes."""
-    wires = defaultdict(list)
+def write_changes(shared: SharedState, sender: Sender, part: OwnPart) -> None:
+    """Code the chunks that this rank holds, one at a time, into its part."""
     for chunk in sender.chunks:
         if (wire := sender.encode(chunk)) is not None:
-            wires[_box_of(shared, sender, chunk)[0]].append(wire)
-    return [Item("change", box, torch.cat(own, dim=1)[0].cpu()) for box, own in wires.items()]
+            part.write(_stretch_of(shared, sender, chunk).box, wire)
+
+
+def write_model(shared: SharedState, model: Sequence[Tensor], part: OwnPart) -> None:
+    """Write the parameters that this rank holds into its part for the run's end."""
+    form = shared.formats.of(None)
+    for chain, position, box in shared.held.values():
+        values, anchor = chain.span.of(model)[position][0].reshape(-1), chain.anchor_of(position)
+        for stretch in stretches_of(box):
+            own = values[stretch.part].to(anchor.device, box.dtype)
+            if form.is_coded:
+                coding = form.coding(stretch.size, box.dtype, anchor.device)
+                change = padded(own - anchor.view(-1)[stretch.part], coding.size)
+                own, _ = ErrorFeedback().update(coding, change, slice(None))
+            part.write(box, own)
 
 
 def by_chunk(
-    shared: SharedState, whole: Callable[[ShardBox], Tensor]
+    shared: SharedState, values: Callable[[Stretch], Tensor]
 ) -> Callable[[Sender, ChunkContext], ChunkTask[Change]]:
-    """Serve the engine's chunks from whole boxes, each of which is made when it is first needed."""
-    latest = functools.lru_cache(1)(lambda box, device: whole(box).reshape(1, -1).to(device))
+    """Serve the engine's chunks, each of which is decoded only when it is needed."""
 
     def change(sender: Sender, chunk: ChunkContext) -> ChunkTask[Change]:
         def write(out: Tensor, onto: bool) -> Tensor:
-            box, start = _box_of(shared, sender, chunk)
-            return write_change(
-                latest(box, out.device)[:, start : start + chunk.form.size], out, onto
-            )
+            own = values(_stretch_of(shared, sender, chunk))
+            return write_change(own.view(1, -1).to(out.device), out, onto)
 
         return at_once(write)
 
     return change
 
 
-def _box_of(shared: SharedState, sender: Sender, chunk: ChunkContext) -> tuple[ShardBox, int]:
-    """Find the tensor that a chunk lies in, and where in it the chunk begins."""
+def _stretch_of(shared: SharedState, sender: Sender, chunk: ChunkContext) -> Stretch:
+    """Find the values that a chunk holds. The rest of it is padding."""
     starts = shared.chains[sender.index].span.starts
     position = bisect.bisect_right(starts, chunk.assignment.start) - 1
-    return shared.boxes[sender.index][position], chunk.assignment.start - starts[position]
+    box, start = shared.boxes[sender.index][position], chunk.assignment.start - starts[position]
+    return Stretch(box, start, min(start + chunk.form.size, box.size))

@@ -21,6 +21,7 @@ from hsgd.comm.exchange import (
     Position,
     Reduction,
     Report,
+    Sender,
 )
 from hsgd.comm.handshake import Header, Participants
 from hsgd.comm.job_exchange import IN_JOB
@@ -36,17 +37,20 @@ from hsgd.comm.store.member import Member
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.rules.description import describe_rule
 from hsgd.schedule.hierarchy import Group
-from hsgd.sites.chunks import by_chunk, coded_changes
+from hsgd.sites.chunks import by_chunk, write_changes, write_model
 from hsgd.sites.following import follow_history
+from hsgd.sites.format import Stretch, frozen_in
 from hsgd.sites.lengths import measure
-from hsgd.sites.payload import RankPayload, frozen_in
+from hsgd.sites.own_part import OwnPart
+from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site
+from hsgd.sites.snapshots import write_share
 from hsgd.sites.standing import Standing
 from hsgd.sites.state import SharedState
 from hsgd.sites.tally import Work
 from hsgd.sites.tensor_index import TensorIndex
-from hsgd.sites.tensor_io import Item, ShardBox, on_cpu
-from hsgd.sites.transfer import Transfer
+from hsgd.sites.tensor_io import Item, ShardBox
+from hsgd.sites.transfer import Precedent, Transfer
 
 _log = logging.getLogger("hsgd")
 
@@ -54,7 +58,7 @@ _log = logging.getLogger("hsgd")
 class StoreExchange:
     """The ``ElasticExchange`` over a store. This job is one site, as heavy as all its workers.
 
-    ``reduce`` codes the whole fragment, uploads it, and waits for the round's record. The engine's
+    ``reduce`` codes the fragment, uploads it, and waits for the round's record. The engine's
     chunk tasks then move the anchor by the result, and ``commit`` notes that they have. All calls
     are collective over the site's ranks, unless the interface says that they are local.
 
@@ -82,7 +86,7 @@ class StoreExchange:
         self._more_steps = 0
         # If a checkpoint has been loaded since the last catch-up, the round that it was saved at.
         self._loaded_round: int | None = None
-        self._has_left_the_pause = False
+        self._has_left_the_pause, self._round_seconds = False, 0.0
 
     @property
     def position(self) -> Position:
@@ -112,6 +116,7 @@ class StoreExchange:
         self._buffer_keys = {index.buffer_named(key): key for key in buffers}
         self._rule = describe_rule(shared.chains[0].level, shared.chains)
         self._layout = self.site.dispatch.gather(index.layout(), 0)[0]
+        self._precedents = [Precedent() for _ in shared.chains]
         self.standing.has_residual = bool(shared.chains[0].level.compress)
         self.standing.tally.by_fragment = [Work() for _ in shared.chains]
 
@@ -160,30 +165,28 @@ class StoreExchange:
         chain, boxes = shared.chains[sender.index], shared.boxes[sender.index]
         if describe_rule(chain.level, shared.chains) != self._rule:
             raise ValueError("across sites, the outer optimizer's settings may not change in a run")
-        abstains, slots = not outgoing.shares, chain.span.tensors
+        abstains, slots, fragment = not outgoing.shares, chain.span.tensors, sender.index
+        began, sample = time.monotonic(), self._sample(sender)
+        transfer = Transfer(
+            self.site, shared, self.last, fragment, self._precedents[fragment], sample
+        )
+        part, payload = transfer.part, transfer.payload
         buffers = {
             box: outgoing.buffers[self._buffer_keys[box.name]]
-            for box in shared.buffers_with(sender.index)
+            for box in shared.buffers_with(fragment)
         }
-        part = [] if abstains else [*coded_changes(shared, sender), *_buffer_items(buffers)]
-        coded = sum(sender.reducer(chunk).wire_bytes for chunk in sender.chunks)
-        periods = turns_after(self.last) // len(shared.chains)
-        sample = shared.sample(sender.index, periods, coded / max(chain.span.size, 1))
-        frozen = [boxes[slot - slots.start].name for slot in outgoing.frozen if slot in slots]
-        payload = shared.payload(self.site.store, sender.index)
-        transfer = Transfer(self.site, self.last, payload, part, sample, chain.level.by_pieces)
-        lengths = (
-            {} if abstains else measure(self.site, shared, payload, sender.index, outgoing.step)
-        )
-        own = self._contribution(
-            "change", sender.index, frozen=frozen, abstains=abstains, **lengths
-        )
+        more: dict[str, Any] = {"abstains": abstains}
+        more["frozen"] = [boxes[at - slots.start].name for at in outgoing.frozen if at in slots]
+        if not abstains:
+            write_changes(shared, sender, part)
+            _write_buffers(part, buffers)
+            more |= measure(self.site, shared, part.source, fragment, outgoing.step)
+        own = self._contribution("change", fragment, round_seconds=self._round_seconds, **more)
         if (record := self._received(transfer.run(outgoing.step, own), own, payload)) is None:
-            payload.hold(self.site.token, part)
-            unsent = _nothing if abstains else functools.partial(payload.values, self.site.token)
+            unsent = _nothing if abstains else lambda each: part.source.values(each, payload.device)
             return Reduction(by_chunk(shared, unsent), outgoing.frozen, (), missed=True)
-        if record.mean is not None and record.leader == self.name and transfer.mean_feedback:
-            chain.mean_feedback = transfer.mean_feedback
+        waited = max(record.lateness.values(), default=0) - record.lateness.get(self.name, 0)
+        self._round_seconds = round(max(time.monotonic() - began - waited, 0), 3)
         for box, values in buffers.items():
             values[0] = shared.buffers[box]
         frozen_everywhere = frozen_in(record.parts)
@@ -196,21 +199,19 @@ class StoreExchange:
         record, self._pending = self._pending, None
         if record is not None:
             self._advance(record)
-            if record.snapshot_by == self.name:
-                kept = (self.site.settings.stale_after + 1) * len(self.shared.chains)
-                self.site.write_snapshot(record, list(self.shared.items()), kept)
+            if self.name in record.writers:
+                write_share(self.site, self.shared, record)
 
     def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
         shared = self.shared
-        part = [
-            Item("model", box, on_cpu(chain.span.of(model)[position][0]).to(box.dtype))
-            for chain, position, box in shared.held.values()
-        ]
-        part += _buffer_items({b: buffers[self._buffer_keys[b.name]] for b in shared.buffers})
-        payload = shared.payload(self.site.store, None)
-        transfer = Transfer(self.site, self.last, payload, part)
-        own = self._contribution("model", None, **measure(self.site, shared, payload, None, step))
-        if self._received(transfer.run(step, own), own, payload) is None:
+        transfer = Transfer(self.site, shared, self.last, None, Precedent())
+        write_model(shared, model, transfer.part)
+        _write_buffers(
+            transfer.part, {b: buffers[self._buffer_keys[b.name]] for b in shared.buffers}
+        )
+        lengths = measure(self.site, shared, transfer.part.source, None, step)
+        own = self._contribution("model", None, **lengths)
+        if self._received(transfer.run(step, own), own, transfer.payload) is None:
             return False
         self.commit()
         self._hear()
@@ -311,6 +312,15 @@ class StoreExchange:
             return None
         return step - min(max(round((due - furthest) * interval), 1), interval)
 
+    def _sample(self, sender: Sender) -> list[Item]:
+        """All take the sample of the first site that has sent one, so the others need send none."""
+        if self.last is not None and self.last.parts and self.last.parts[0].site < self.name:
+            return []
+        chains, coded = self.shared.chains, self.shared.bytes_in(sender.index)
+        held = sum(box.size for box in self.shared.boxes_in(sender.index))
+        periods = turns_after(self.last) // len(chains)
+        return self.shared.sample(sender.index, periods, coded / max(held, 1))
+
     def _contribution(self, kind: Kind, fragment: int | None, **more: Any) -> Contribution:
         own = self.standing.contribution(kind, fragment, layout=self._layout, **more)
         counts = ("steps", "turn_steps", "new_steps")
@@ -352,9 +362,11 @@ class StoreExchange:
                 _log.info("round %d has sites %s", record.round, ", ".join(sorted(now)))
 
 
-def _buffer_items(buffers: Mapping[ShardBox, Tensor]) -> list[Item]:
-    return [Item("buffer", box, on_cpu(rows[0])) for box, rows in buffers.items()]
+def _write_buffers(part: OwnPart, buffers: Mapping[ShardBox, Tensor]) -> None:
+    for box, rows in buffers.items():
+        if box.size:
+            part.write(box, rows[0])
 
 
-def _nothing(box: ShardBox) -> Tensor:
-    return torch.zeros(box.shape, dtype=box.dtype, device="cpu")
+def _nothing(stretch: Stretch) -> Tensor:
+    return torch.zeros(stretch.size, dtype=stretch.box.dtype, device="cpu")

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from hsgd.comm.store.documents import Record, Snapshot, next_round
+from hsgd.comm.store.fetcher import Fetcher
+from hsgd.comm.store.frames import MOST_FILE_BYTES
 from hsgd.comm.store.member import Member
+from hsgd.comm.store.store import Store
+from hsgd.comm.store.tables import Tables
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site
 from hsgd.sites.state import SharedState
+from hsgd.sites.transfer import SlicesOnRanks
 
 
 def follow_history(
@@ -27,8 +33,15 @@ def follow_history(
         passed.append(snapshot.last)
 
     def fetch(records: list[Record]) -> None:
-        fetched[:] = [(r, shared.payload(store, shared.fragment_of(r))) for r in records]
-        store.clock.together([functools.partial(own.fetch, record) for record, own in fetched])
+        fetched[:] = opened(shared, store, site.tables, records)
+
+    def missing(at: int) -> list[int]:
+        return fetched[at][1].missing()
+
+    def close_slices() -> None:
+        for _, payload in fetched:
+            if payload.slices is not None:
+                payload.close_slices()
 
     def replay() -> None:
         while fetched:
@@ -39,13 +52,40 @@ def follow_history(
     def replay_on_all(records: list[Record]) -> None:
         # All ranks fetch before any replays, since shards take a flat spectrum's step together.
         dispatch.on_all(fetch, records)
+        for at, (record, payload) in enumerate(fetched):
+            if site.member is not None and payload.slices is not None:
+                ask = functools.partial(dispatch.on_all, missing, at)
+                site.member.complete(SlicesOnRanks(site, payload, ask), record)
+        dispatch.on_all(close_slices)
         dispatch.on_all(replay)
 
     def lead(member: Member) -> Record | None:
         load_on_all = functools.partial(dispatch.on_all, load)
         return member.catch_up(last, has_state, load_on_all, replay_on_all)
 
-    passed.append(site.run(step, lead, Record | None, shared=[load, fetch, replay]))
+    passed.append(
+        site.run(step, lead, Record | None, shared=[load, fetch, missing, close_slices, replay])
+    )
     # A rewind, or an older snapshot, leads through rounds that the site has heard already.
     new = {each.round: each for each in passed if each and each.round >= next_round(last)}
     return [new[round_] for round_ in sorted(new)]
+
+
+def opened(
+    shared: SharedState, store: Store, tables: Tables, records: Sequence[Record]
+) -> list[tuple[Record, RankPayload]]:
+    """Fetch what these records need, side by side, as far as it is there. Raises ``Damaged``."""
+    fragments = [shared.fragment_of(record) for record in records]
+    fetcher = Fetcher(store, 2 * sum(map(shared.bytes_in, fragments)))
+    payloads = [shared.payload(fetcher, tables, fragment) for fragment in fragments]
+    pairs = [*zip(records, payloads, strict=True)]
+
+    def fetch(record: Record, payload: RankPayload) -> None:
+        payload.open(record)
+        payload.missing()
+
+    # Large rounds come one at a time, since each has several requests in flight already.
+    step = 1 if shared.bytes_in(fragments[0]) > MOST_FILE_BYTES else len(pairs)
+    for at in range(0, len(pairs), step):
+        store.clock.together([functools.partial(fetch, *pair) for pair in pairs[at : at + step]])
+    return pairs

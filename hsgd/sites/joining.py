@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+from typing import Literal
 
 import msgspec
 import torch
@@ -18,15 +19,16 @@ from hsgd.comm.store.member import Member
 from hsgd.comm.store.presence import PeerTable, beat_for
 from hsgd.errors import MismatchError
 from hsgd.rules.chain import Chain
-from hsgd.rules.description import Rule, describe_rule, first_difference
+from hsgd.rules.description import Rule, describe_rule, first_difference, replaying_level
 from hsgd.rules.transforms import Needs
 from hsgd.sites import tensor_io
 from hsgd.sites.site import Site, all_files
 from hsgd.sites.state import SharedState
 from hsgd.sites.tensor_index import TensorIndex
-from hsgd.sites.tensor_io import Item, on_cpu
 
 _PROBE_BYTES, _SECONDS_FOR_ARRIVALS = 2**22, 1.0
+#: A snapshot is lost if one of its writers dies, so only a few share it.
+_MOST_WRITERS, _LEAST_SHARE_BYTES = 8, 2**18
 
 
 def survey(site: Site) -> tuple[int, float, float, Rule | None]:
@@ -78,9 +80,12 @@ def agree_on_plan(site: Site, own: Rule) -> Rule:
 
 
 def shared_state(
-    index: TensorIndex, chains: Sequence[Chain], buffers: Mapping[str, Tensor]
+    index: TensorIndex, chains: Sequence[Chain], buffers: Mapping[str, Tensor], is_first: bool
 ) -> SharedState:
-    """Name an engine's chains and buffers as the store does, or say why sites cannot share them."""
+    """Name an engine's chains and buffers as the store does, or say why sites cannot share them.
+
+    All of a site's workers have the same buffers, so only the one that ``is_first`` sends them.
+    """
     level, outer = chains[0].level, chains[0].outer
     if len(chains) != level.fragments:
         raise ValueError(f"fragments={level.fragments} needs as many trained tensors")
@@ -95,6 +100,7 @@ def shared_state(
         for chain in chains
     ]
     by_box = {index.box(name): values for name, values in buffers.items()}
+    by_box = {box._replace(sends=box.sends and is_first): own for box, own in by_box.items()}
     return SharedState(chains, boxes, by_box, index.buffers)
 
 
@@ -112,7 +118,7 @@ class Arrival:
         self._tensors = _facts(index, shared)
         self._folder = f"start/{site.token}"
 
-    def join(self, weight: float, workers: int) -> bool:
+    def join(self, weight: float, workers: int, is_auto: bool) -> bool:
         """Join the run, and found it if there is none. Return whether this site has. Collective."""
         site, store, settings, chains = (
             self._site,
@@ -132,9 +138,12 @@ class Arrival:
                     base=[],
                     start=Snapshot([]),
                     quorum=settings.quorum,
+                    end_codec=_end_codec(settings.end, chains, is_auto),
                 )
                 run = history.found(store, self._uploaded(own))
             _require_fit(run, rule, self._tensors)
+            if settings.end not in (None, end := "compressed" if run.end_codec else "exact"):
+                raise MismatchError(f"the run in the store has end={end!r}, as all its sites must")
             if run.version < documents.VERSION:  # Earlier releases would now misread the records.
                 run = msgspec.structs.replace(
                     run, version=documents.VERSION, quorum=settings.quorum
@@ -157,6 +166,8 @@ class Arrival:
                 grace=grace,
                 snapshot_bytes=settings.snapshot_after * snapshot_bytes,
                 uses_weights=rule["aggregate"] != "median",
+                by_pieces=chains[0].level.by_pieces,
+                writers=min(snapshot_bytes // _LEAST_SHARE_BYTES + 1, _MOST_WRITERS),
             )
             site.member = Member(store, run, settings.name, beat, terms)
             site.member.keep_awake = site.dispatch.keep_awake
@@ -164,7 +175,7 @@ class Arrival:
 
         with site.leaving_on_error(0):
             self.run = site.dispatch.run(0, lead, RunSpec, [self._upload_base, self._upload_start])
-        site.run_id = self.run.id
+        site.run_id, self._shared.formats.end_codec = self.run.id, self.run.end_codec
         return self.run.id == site.token
 
     def look_again(self) -> bool:
@@ -202,9 +213,8 @@ class Arrival:
 
         @torch.no_grad()
         def fetch() -> None:
-            boxes = {name: box for name, (box, _) in parts.items() if self._has_base}
-            for name, by_role in tensor_io.download_boxes(site.store, self.run.base, boxes):
-                parts[name][1].copy_(boxes[name].assembled(by_role["base"]))
+            into = dict(parts.values()) if self._has_base else {}
+            tensor_io.fill(site.store, self.run.base, "base", into)
 
         if lacking:
             site.run(0, lambda _: site.dispatch.on_all(fetch), list[None], [fetch])
@@ -228,12 +238,28 @@ class Arrival:
 
     def _upload_base(self) -> list[File]:
         parts = self._index.base() if self._has_base else ()
-        return self._site.upload(
-            self._folder, "base", (Item("base", b, on_cpu(p)) for _, b, p in parts)
-        )
+        items = (item for _, box, part in parts for item in tensor_io.in_rows("base", box, part))
+        return self._site.upload(self._folder, "base", items)
 
     def _upload_start(self) -> list[File]:
         return self._site.upload(self._folder, "state", self._shared.items())
+
+
+def _end_codec(
+    end: str | None, chains: Sequence[Chain], is_auto: bool
+) -> Literal["int4", "int8"] | None:
+    """The end's codec is finer than the rounds', since no later round makes up for its error."""
+    level = chains[0].level
+    if end != "compressed" and not (end is None and is_auto and level.compress in ("int4", "sign")):
+        return None
+    try:
+        replaying_level(describe_rule(level, chains), 0, [])
+    except (TypeError, ValueError):
+        raise ValueError(
+            'end="compressed" does not work with a codec, aggregate or outer optimizer of your '
+            "own: without that code, nobody could read the final model from the store"
+        ) from None
+    return "int4" if level.compress == "sign" else "int8"
 
 
 def _facts(index: TensorIndex, shared: SharedState) -> list[TensorFacts]:

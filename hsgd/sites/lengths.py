@@ -8,47 +8,49 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from hsgd.comm.store.soundness import BUFFERS
 from hsgd.schedule.numbers import sum_dtype
-from hsgd.sites.payload import RankPayload
+from hsgd.sites.format import stretches_of
 from hsgd.sites.site import Site
+from hsgd.sites.source import Source
 from hsgd.sites.state import SharedState
 
 _ANCHOR, _LONGEST = "anchor", 1e300
 
 
 def measure(
-    site: Site, shared: SharedState, payload: RankPayload, fragment: int | None, step: int
+    site: Site, shared: SharedState, part: Source, fragment: int | None, step: int
 ) -> dict[str, Any]:
-    """Return the fields of a contribution that describe the part in ``payload``. Collective.
+    """Return the fields of a contribution that describe this site's ``part``. Collective.
 
     They are of the decoded values, as the other sites will see them.
     """
-    squares = defaultdict[str, float](float)
+    lengths, is_coded = defaultdict[str, list[Tensor]](list), shared.formats.of(fragment).is_coded
     for chain, position, box in shared.held.values():
-        at = shared.chains.index(chain)
-        if not (fragment in (None, at) and box.sends and box.size):
-            continue
-        values, anchor = payload.values(site.token, box), chain.anchor_of(position)
-        squares[str(at)] += _square(values - anchor.cpu() if fragment is None else values)
-        squares[_ANCHOR] += _square(anchor)
-    for box, before in shared.buffers_with(fragment).items():
-        if box.sends and box.size and box.dtype.is_floating_point:
-            change = payload.values(site.token, box).to(sum_dtype(box.dtype)) - before.to(
-                sum_dtype(box.dtype)
+        at, anchor = shared.chains.index(chain), chain.anchor_of(position).view(-1)
+        for stretch in stretches_of(box) if fragment in (None, at) and box.sends else ():
+            values = part.values(stretch, anchor.device)
+            lengths[str(at)].append(
+                vector_norm(values if is_coded else values - anchor[stretch.part])
             )
-            squares[BUFFERS] += _square(
-                change.nan_to_num_(0.0, 0.0, 0.0)
-            )  # A mask may be infinite.
+            lengths[_ANCHOR].append(vector_norm(anchor[stretch.part]))
+    for box, before in shared.buffers_with(fragment).items():
+        for stretch in stretches_of(box) if box.sends and box.dtype.is_floating_point else ():
+            change = part.values(stretch).to(sum_dtype(box.dtype)) - before.view(-1)[stretch.part]
+            lengths[BUFFERS].append(
+                vector_norm(change.nan_to_num_(0.0, 0.0, 0.0))
+            )  # Of a mask too.
     total = defaultdict[str, float](float)
-    for of_rank in site.dispatch.gather(squares, step):
+    for of_rank in site.dispatch.gather({k: _square(own) for k, own in lengths.items()}, step):
         for key, square in of_rank.items():
             total[key] += square
-    lengths = {key: math.sqrt(square) for key, square in sorted(total.items())}
-    return {"anchor_length": lengths.pop(_ANCHOR, 0.0), "lengths": lengths}
+    found = {key: math.sqrt(square) for key, square in sorted(total.items())}
+    return {"anchor_length": found.pop(_ANCHOR, 0.0), "lengths": found}
 
 
-def _square(values: Tensor) -> float:
-    length = torch.linalg.vector_norm(values).item()
-    return min(length * length, _LONGEST) if math.isfinite(length) else _LONGEST
+def _square(lengths: list[Tensor]) -> float:
+    """The host waits for a device once here, and not for each stretch."""
+    total = sum(length * length for length in torch.stack(lengths).tolist())
+    return min(total, _LONGEST) if math.isfinite(total) else _LONGEST

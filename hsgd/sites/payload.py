@@ -2,246 +2,226 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from hsgd.comm.store import frames
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Contribution, Entry, File, Record
-from hsgd.comm.store.store import Store
-from hsgd.comm.store.totals import scales_of, shares_of
-from hsgd.rules.aggregate import MAJORITY_FROM, aggregated, first_in_line, magnitudes
-from hsgd.rules.chain import Chain
+from hsgd.comm.store.documents import Contribution, Entry, Record, Stream
+from hsgd.comm.store.fetcher import Fetcher, Missing, Wanted
+from hsgd.comm.store.tables import Tables
 from hsgd.rules.feedback import ErrorFeedback
-from hsgd.rules.mean import MEAN, MEAN_WITH_INFINITIES
-from hsgd.rules.storage import HOST
-from hsgd.schedule.recipes import Aggregate
 from hsgd.sites import tensor_io
-from hsgd.sites.tensor_io import Boxes, ByRole, Item, ShardBox
-
-_COPIED = "first", "one"
+from hsgd.sites.format import RoundFormat, Stretch, Weighing
+from hsgd.sites.slices import Slices, giver_among
+from hsgd.sites.source import Layout, Source, all_stretches, is_sample
+from hsgd.sites.tensor_io import Item, ShardBox
 
 
 class RankPayload:
-    """Holds what this rank needs of a round's parts, and applies the level's rules to them.
+    """Fetches what this rank needs of a round, checks it, and gives the result a stretch at a time.
 
-    A *source* is a site's part, by its token, or the mean that a leader has published. All of it is
-    on the CPU, in plain products and sums, which round alike on any machine.
+    Nothing is decoded for longer than that takes, so its memory does not grow with the model or
+    with the number of sites.
 
     Args:
-        store: the run's.
-        chain: that of the fragment whose changes the round carries. With none, it carries whole
-            models.
-        parameters: the boxes of those that this rank holds.
-        buffers: the boxes of the buffers that it looks after, with their rules.
-        aggregate: the level's, if it has one.
-        anchors: by name, those of the parameters, if the round carries whole models.
+        form: the round's.
+        fetcher: holds the bytes, and ``tables`` their layouts.
+        boxes: those of the parameters that this rank holds, and of the buffers.
+        device: where the parameters' changes are decoded and summed.
+        anchors: by name, those of the parameters, for an aggregate of whole models.
+
+    Attributes:
+        slices: once the record is known, those of its mean, if it has any.
     """
 
     def __init__(
         self,
-        store: Store,
-        chain: Chain | None,
-        parameters: Sequence[ShardBox],
-        buffers: Mapping[ShardBox, str],
-        aggregate: Aggregate | None,
+        form: RoundFormat,
+        fetcher: Fetcher,
+        tables: Tables,
+        boxes: Sequence[ShardBox],
+        device: torch.device,
         anchors: Mapping[str, Tensor],
     ) -> None:
-        self._store, self._chain, self.aggregate, self._anchors = store, chain, aggregate, anchors
-        self.kind = "model" if chain is None else "change"
-        self._rules = {box.name: rule for box, rule in buffers.items()}
-        self._boxes = {box.name: box for box in (*parameters, *buffers)}
-        self._sources: dict[str, dict[str, ByRole]] = {}
-        self._shares: dict[str, float] = {}
-        self._scales: list[float] = []
-        self._is_combined = self._aggregates = False
+        self.form, self.fetcher, self.tables, self.boxes = form, fetcher, tables, boxes
+        self.device, self._anchors = device, anchors
+        self.slices: Slices | None = None
+        # By token, the parts that have been fetched and checked.
+        self._parts: dict[str, Source] = {}
+        self._sources: Sequence[Source] = ()
+        self._weighing: Weighing | None = None
+        self._sampled: Sequence[Stream] = ()
+        self._absent: list[Wanted] = []
 
-    def hold(self, source: str, items: Sequence[Item]) -> None:
-        """Keep what this rank has made itself, so that it need not be fetched."""
-        self._sources[source] = {}
-        for item in items:
-            by_role = self._sources[source].setdefault(item.box.name, defaultdict(list))
-            by_role[item.role].append((item.entry(), item.values))
+    def hold(self, token: str, source: Source) -> None:
+        """Note this site's own part, which need not be fetched."""
+        self._parts[token] = source
 
-    def check(self, parts: Sequence[Contribution], own: str) -> list[str | None]:
-        """Fetch these parts, and say what is wrong with each.
+    def check(self, parts: Sequence[Contribution], fetches: bool) -> list[str | None]:
+        """Say what is wrong with each part: with its tables, and if it ``fetches``, its values."""
 
-        The one with this site's ``own`` token is read back only if it is small.
-        """
-
-        def fault(part: Contribution) -> str | None:
+        def fault(job: Callable[[], object]) -> str | None:
             try:
-                is_small = sum(file.size for file in part.files) <= tensor_io.WHOLE_BYTES
-                if part.token == own and is_small:
-                    self._sources.pop(own)
-                for file in part.files if part.token in self._sources else ():
-                    tensor_io.require_size(file, self._store.size(file.key))
-                self._download(part.token, part.files)
-                self._verify(part.token)
-            except (Damaged, FileNotFoundError) as error:
+                job()
+            except Damaged as error:
                 return str(error)
             return None
 
-        return self._store.clock.together([functools.partial(fault, part) for part in parts])
+        def fetch(part: Contribution) -> None:
+            Layout.of_part(self.form, self.tables, part)
+            if fetches and part.token not in self._parts:
+                sources[part.token] = self._fetched(part)
 
-    def combined(self, parts: Sequence[Contribution]) -> tuple[list[Item], ErrorFeedback | None]:
-        """Make the mean that a leader publishes, with its changes compressed again.
+        def verify(part: Contribution) -> None:
+            if source := sources.get(part.token) or self._parts.get(part.token):
+                self._parts[part.token] = self._verified(source)
 
-        Also return the chain's ``mean_feedback`` as it will be if this leader's record wins. That
-        is a copy, since another site may close the round first.
-        """
-        self._weigh(parts, aggregates=True)
-        giver = self._giver()
-        items = {
-            name: Item(self._role(b), b, self.mean(b, giver)) for name, b in self._boxes.items()
-        }
-        if (chain := self._chain) is None:
-            return [*items.values()], None
-        feedback, frozen = copy.deepcopy(chain.mean_feedback), frozen_in(parts)
-        if feedback.residual is None and chain.level.compress:
-            feedback.init(chain.anchor.shape[1], chain.span.dtype, HOST)
-        # The parameters come first among the items, in the order in which the chain holds them.
-        for position, (role, box, mean) in zip(chain.held, [*items.values()], strict=False):
-            if box.size:
-                coding, start = chain.coding_for(box.size), chain.places[position].start
-                wire, _ = feedback.update(
-                    coding,
-                    padded(mean, coding.size),
-                    slice(start, start + coding.size),
-                    frozen=[slice(None)] * (box.name in frozen),
-                )
-                items[box.name] = Item(role, box, wire)
-        return [*items.values()], feedback
+        sources: dict[str, Source] = {}
+        jobs = [functools.partial(fault, functools.partial(fetch, part)) for part in parts]
+        found = zip(parts, self.fetcher.store.clock.together(jobs), strict=True)
+        return [own or fault(functools.partial(verify, part)) for part, own in found]
 
-    def fetch(self, record: Record) -> None:
-        """Fetch what ``mean`` needs for this round. Raises ``Damaged``."""
-        # All must compute a record alike, also one that a site of an earlier release has a part in.
-        self._weigh(record.parts, all(part.aggregates for part in record.parts))
-        sources = {part.token: part.files for part in record.parts if part.token in self._shares}
+    def open(self, record: Record) -> None:
+        """Fetch what the record needs, but for its slices. Raises ``Damaged``."""
+        self.fetcher.stop_expecting()
         if record.mean is not None:
-            sources = {mean_of(record.leader): record.mean}
-            self._shares, self._is_combined = dict.fromkeys(sources, 1.0), True
-        new = [source for source in sources if source not in self._sources]
-        self._store.clock.together([functools.partial(self._download, s, sources[s]) for s in new])
-        self._sources = {source: self._sources[source] for source in sources}
-        for source in new:
-            self._verify(source)
+            source = Source.of_files(self.form, self.fetcher, record.mean, self.boxes)
+            self._sources, self._weighing = [self._verified(source)], None
+        elif record.slices:
+            self.slices = slices = Slices(self.form, self.tables, record)
+            streams = [file.stream for file in slices.files]
+            source = Source(self.form, self.fetcher, streams, slices.layout)
+            self._sources, self._weighing = [source], None
+            self._absent = source.wanted(all_stretches(self.boxes))
+        else:
+            self.take_parts(record.parts)
+        with_samples = (e.streams for e in record.parts if any(own.sample for own in e.streams))
+        self._sampled = next(with_samples, self._sources[0].streams)
+        if not record.slices:
+            self._fetch_sample()
 
-    def mean(self, box: ShardBox, giver: int = 0) -> Tensor:
-        """Combine the sources' changes, models or buffers in one box.
+    def take_parts(self, parts: Sequence[Contribution]) -> None:
+        """Fetch these parts, so that ``mean`` combines them. Raises ``Damaged``."""
+        self._weighing = self.form.weigh(parts)
+        new = [part for part in self._weighing.parts if part.token not in self._parts]
+        jobs = [functools.partial(self._fetched, part) for part in new]
+        for part, source in zip(new, self.fetcher.store.clock.together(jobs), strict=True):
+            self._parts[part.token] = self._verified(source)
+        self._sources = [self._parts[part.token] for part in self._weighing.parts]
 
-        A buffer that has no mean is copied from the source at the position ``giver``.
-        """
-        values = (self.values(source, box) for source in self._shares)
-        shares, rule = [*self._shares.values()], self._rules.get(box.name)
-        if self._is_combined or not box.size or rule in _COPIED:
-            return self.values([*self._shares][giver], box)
-        if self._chain is None or rule is not None:
-            if self._aggregates and self.aggregate is not None:
-                anchor = self._anchors.get(box.name)
-                anchor = None if anchor is None else anchor.reshape(1, -1).cpu()
-                children = [own.reshape(1, -1) for own in values]
-                return aggregated(self.aggregate, children, shares, anchor).view(box.shape)
-            mean = MEAN_WITH_INFINITIES if rule == "mean_with_infinities" else MEAN
-            return mean.of(values, shares).to(box.dtype)
-        pairs = zip(values, self._scales, strict=True)
-        rows = (
-            (change if scale == 1 else change * scale).reshape(1, -1) for change, scale in pairs
+    def holders(self) -> dict[int, str]:
+        """Name the holder of each of the slices' files."""
+        return {at: file.holder for at, file in enumerate(self.slices.files if self.slices else ())}
+
+    def missing(self) -> list[int]:
+        """Fetch the slices' files that have come, and number those that this rank still lacks."""
+
+        def has_come(wanted: Wanted) -> bool:
+            try:
+                self.fetcher.fetch([wanted])
+            except Missing:
+                return False
+            return True
+
+        # Slices come at about the same time, so it asks for one until that is there.
+        if self.slices is not None and (not self._absent or has_come(self._absent[0])):
+            lacking: list[Wanted] = []
+            for at in range(1, len(self._absent), step := self._files_at_once()):
+                asked = self._absent[at : at + step]
+                jobs = [functools.partial(has_come, wanted) for wanted in asked]
+                jobs += [self._fetch_sample] * (at == 1)
+                found = self.fetcher.store.clock.together(jobs)
+                lacking += [wanted for wanted, came in zip(asked, found, strict=False) if not came]
+            self._absent = lacking
+        return [int(stream.key.rpartition(".")[2]) for stream, _ in self._absent]
+
+    def close_slices(self) -> None:
+        """Check the mean, once no slice is missing. Raises ``Damaged``."""
+        self._fetch_sample()
+        self._verified(self._sources[0])
+
+    def make_slice(self, number: int, feedback: ErrorFeedback | None, publishes: bool) -> None:
+        """Make one file of the mean. A reader of the store ``publishes`` nothing."""
+        assert self.slices is not None
+        stream, data = (
+            self.slices.files[number].stream,
+            self.slices.make(number, self.fetcher, self.device, feedback),
         )
-        return self._chain.coding_for(box.size).combine_decoded(rows, shares).view(box.shape)
+        # If another was quicker, its file counts, and is fetched like any other.
+        if not publishes or self.fetcher.store.create(frames.file_key(stream, 0), data):
+            first = frames.stored_span(stream, (0, 0))[0]
+            own = frames.unpacked(stream, (0, stream.size), memoryview(data)[first:])
+            self.fetcher.hold(stream.key, 0, own)
 
-    def values(self, source: str, box: ShardBox) -> Tensor:
-        """Decode what one source has for this box."""
-        boxes: Boxes = []
-        if box.size and box.name in self._sources[source]:
-            boxes = self._sources[source][box.name][self._role(box)]
-        return box.assembled([(entry, self._decoded(entry, data)) for entry, data in boxes])
+    def mean(self, stretch: Stretch) -> Tensor:
+        """Give a stretch of the round's combined change, model or buffer, as a flat tensor."""
+        box, sources = stretch.box, self._sources
+        device = self._device_of(box)
+        if self._weighing is None:
+            return sources[0].values(stretch, device)
+        if self.form.is_copied(box):
+            return sources[giver_among(self.form, sources, self._weighing, self.boxes)].values(
+                stretch
+            )
+        anchor = self._anchors.get(box.name)
+        anchor = None if anchor is None else anchor.view(1, -1)[:, stretch.part].to(device)
+        values = (source.values(stretch, device) for source in sources)
+        return self.form.combined(stretch, values, self._weighing, anchor)
 
-    def samples(self, source: str | None = None) -> Iterator[tuple[Entry, Tensor]]:
-        """Yield the stretches of its anchor and outer state that a source, or the first, sent."""
-        for by_role in self._sources[source or next(iter(self._shares))].values():
-            for role in filter(_is_sample, by_role):
-                yield from ((entry, values.view(entry.shape)) for entry, values in by_role[role])
+    def whole_means(self) -> Iterator[Item]:
+        """Yield the result in each of this rank's boxes, one at a time."""
+        for box in (box for box in self.boxes if box.size and box.sends):
+            values = torch.cat([self.mean(stretch).cpu() for stretch in all_stretches([box])])
+            yield Item(self.form.role(box), box, values.view(box.shape))
 
-    def _download(self, source: str, files: Sequence[File]) -> None:
-        if source not in self._sources:
-            most = tensor_io.most_bytes(self._boxes.values())
-            self._sources[source] = dict(tensor_io.download(self._store, files, self._bytes, most))
+    def samples(self) -> Iterator[tuple[Entry, Tensor]]:
+        """Yield the stretches of its anchor and outer state that one contributor has sent."""
+        for stream, entry, box in self._sample_entries():
+            data = self.fetcher.read(stream.key, entry.start, entry.stop)
+            yield entry, torch.frombuffer(data, dtype=torch.uint8).view(box.dtype).view(entry.shape)
 
-    def _weigh(self, parts: Sequence[Contribution], aggregates: bool) -> None:
-        """A part with no share, such as that of a site with no samples left, is not even read.
+    def _sample_entries(self) -> Iterator[tuple[Stream, Entry, ShardBox]]:
+        boxes = {box.name: box for box in self.boxes}
+        for stream in self._sampled:
+            for entry in filter(is_sample, stream.sample):
+                if (box := boxes.get(entry.tensor)) and box.overlap(entry):
+                    tensor_io.require_bytes(entry, tensor_io.raw_bytes(entry, box.dtype))
+                    yield stream, entry, box
 
-        An aggregate does see it, or a bad site that had the last samples would decide alone.
-        """
-        self._aggregates = counts_all = aggregates and self.aggregate is not None
-        shares = shares_of(parts)
-        weighed = zip(parts, shares, scales_of(parts, shares), strict=True)
-        counted = [(p.token, share, scale) for p, share, scale in weighed if share or counts_all]
-        self._shares = {token: share for token, share, _ in counted}
-        self._scales = [scale for *_, scale in counted]
-
-    def _giver(self) -> int:
-        """Choose the source of the copied buffers. Only a leader meets enough parts to judge."""
-        copied = [self._boxes[name] for name, rule in self._rules.items() if rule in _COPIED]
-        if not (self._aggregates and copied) or len(self._shares) < MAJORITY_FROM:
-            return 0
-        by_source = ([self.values(source, box) for box in copied] for source in self._shares)
-        return first_in_line([magnitudes(buffers) for buffers in by_source])
-
-    def _role(self, box: ShardBox) -> str:
-        return "buffer" if box.name in self._rules else self.kind
-
-    def _bytes(self, entry: Entry) -> int | None:
-        """Say how large an entry must be, or ``None`` if this rank has no use for it."""
-        box = self._boxes.get(entry.tensor)
-        if box is None or not (entry.role == self._role(box) or _is_sample(entry.role)):
-            return None
-        if box.overlap(entry) is None:
-            return None
-        if self._chain is None or entry.role != "change":
-            return tensor_io.raw_bytes(entry, box.dtype)
-        tensor_io.raw_bytes(entry, torch.uint8)
-        return self._chain.coding_for(math.prod(entry.shape)).wire_bytes
-
-    def _decoded(self, entry: Entry, data: Tensor) -> Tensor:
-        if self._chain is None or entry.role != "change":
-            return data
-        coding = self._chain.coding_for(count := math.prod(entry.shape))
-        room = torch.empty(1, coding.size, dtype=coding.dtype, device="cpu")
+    def _fetch_sample(self) -> bool:
+        """A sample only evens out rounding, so the round does without one that is damaged."""
+        spans: dict[str, list[frames.Span]] = {stream.key: [] for stream in self._sampled}
+        for stream, entry, _ in self._sample_entries():
+            spans[stream.key].append((entry.start, entry.stop))
         try:
-            return coding.decode(data.view(1, -1), room)[0, :count]
-        except (IndexError, RuntimeError) as error:  # A top value's place may lie past the end.
-            raise Damaged(f"{entry.tensor} cannot be decoded: {error}") from None
+            self.fetcher.fetch((stream, spans[stream.key]) for stream in self._sampled)
+            if not all(values.isfinite().all() for _, values in self.samples()):
+                raise Damaged("it is not finite")
+        except Damaged:
+            self._sampled = ()
+        return True
 
-    def _verify(self, source: str) -> None:
-        for box in self._boxes.values():
-            values = self.values(source, box)
-            if self._rules.get(box.name, "mean") == "mean" and not values.isfinite().all():
-                raise Damaged(f"{box.name} is not finite")
-        for entry, values in self.samples(source):
-            if not values.isfinite().all():
-                raise Damaged(f"its {entry.role} of {entry.tensor} is not finite")
+    def _fetched(self, part: Contribution) -> Source:
+        if not part.streams:
+            return Source.of_files(self.form, self.fetcher, part.files, self.boxes)
+        source = Source.of_part(self.form, self.fetcher, self.tables, part)
+        samples = {stream.key: [(stream.size, stream.total)] for stream in part.streams}
+        wanted = source.wanted(all_stretches(self.boxes))
+        self.fetcher.fetch((stream, [*spans, *samples[stream.key]]) for stream, spans in wanted)
+        return source
 
+    def _verified(self, source: Source) -> Source:
+        for box in self.boxes:
+            source.verify(all_stretches([box]), self._device_of(box))
+        return source
 
-def mean_of(leader: str) -> str:
-    """Name the source that is this leader's published mean."""
-    return f"mean of {leader}"
+    def _device_of(self, box: ShardBox) -> torch.device:
+        return torch.device("cpu") if box.name in self.form.rules else self.device
 
-
-def frozen_in(parts: Sequence[Contribution]) -> set[str]:
-    """Name the parameters that all of these sites have frozen."""
-    return set.intersection(*(set(part.frozen) for part in parts))
-
-
-def padded(values: Tensor, size: int) -> Tensor:
-    """Flatten values into a new row of this size, with zeros after them."""
-    return torch.nn.functional.pad(values.reshape(1, -1), (0, size - values.numel()))
-
-
-def _is_sample(role: str) -> bool:
-    return role == "anchor" or role.startswith("outer/")
+    def _files_at_once(self) -> int:
+        largest = max((stream.size for stream, _ in self._absent), default=1)
+        return min(4 * frames.MOST_FILE_BYTES // largest + 1, 64)

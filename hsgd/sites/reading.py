@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hsgd.comm.store import slicing
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Record, RunSpec, Snapshot, TensorFacts, next_round
 from hsgd.comm.store.history import History, read_run
+from hsgd.comm.store.presence import PeerTable
 from hsgd.comm.store.store import Store
+from hsgd.comm.store.tables import Tables
 from hsgd.errors import CheckpointError, NoCheckpoint, SyncError
 from hsgd.replica.span import Span
 from hsgd.rules.chain import Chain
@@ -21,11 +24,15 @@ from hsgd.rules.description import replaying_level
 from hsgd.rules.storage import HOST
 from hsgd.schedule.level import Level
 from hsgd.sites import tensor_io
+from hsgd.sites.following import opened
+from hsgd.sites.payload import RankPayload
+from hsgd.sites.run_tensors import box_of, buffers_of, fragments_of, parameter_boxes
 from hsgd.sites.settings import Address, Sites
 from hsgd.sites.state import SharedState
-from hsgd.sites.tensor_io import ShardBox
 
 _TIMEOUT = 600.0
+#: A reader does not know the run's grace, so it judges a holder by that one's heartbeats.
+_GRACE = 1.0
 
 
 def open_run(where: Any, timeout: float = _TIMEOUT) -> tuple[Store, RunSpec]:
@@ -72,29 +79,22 @@ class ModelReader:
         self.last: Record | None = None
         self.round: int | None = None
         self._base: dict[str, Tensor] | None = None
+        self._can_replay, self._is_stuck, self._has_guessed = True, False, False
+        self._tables, self._peers = Tables(self._store), PeerTable(self._store, run.id)
         self._facts = [each for each in run.tensors if not each.dtype.startswith("quantised")]
-        self._can_replay, self._is_stuck = True, False
-        fragments: dict[int, list[TensorFacts]] = {}
-        for tensor in self._facts:
-            if tensor.place:
-                fragments.setdefault(tensor.place[0], []).append(tensor)
-        chains = [self._chain(at, tensors) for at, tensors in enumerate(fragments.values())]
-        boxes = [
-            [_box_of(tensor)._replace(dtype=chain.span.dtype) for tensor in tensors]
-            for chain, tensors in zip(chains, fragments.values(), strict=True)
-        ]
-        rules = {e.name: e.role for e in self._facts if e.role not in ("base", "parameter")}
-        buffers = {
-            box: torch.empty(box.shape, dtype=box.dtype, device="cpu")
-            for box in (_box_of(tensor) for tensor in self._facts if tensor.name in rules)
-        }
-        self._shared = SharedState(chains, boxes, buffers, rules)
+        fragments, rules = fragments_of(run), buffers_of(run)
+        chains = [self._chain(at, tensors) for at, tensors in enumerate(fragments)]
+        boxes = [parameter_boxes(tensors) for tensors in fragments]
+        buffers = {box: torch.empty(box.shape, dtype=box.dtype, device="cpu") for box in rules}
+        self._shared = SharedState(chains, boxes, buffers, {e.name: rules[e] for e in rules})
+        self._shared.formats.end_codec = run.end_codec
 
     @torch.no_grad()
     def catch_up(self) -> None:
         """Fetch what has been committed since the last call."""
         history = self._history
-        self.last = history.follow(self.last, self.round is not None, self._load, self._replay)
+        has_state, self._has_guessed = self.round is not None and not self._has_guessed, False
+        self.last = history.follow(self.last, has_state, self._load, self._replay)
         if self._is_stuck and history.snapshot_index().snapshots[0] > (self.round or 0):
             self.last = history.follow(None, False, self._load, self._replay)
         if not self._is_stuck:
@@ -132,24 +132,33 @@ class ModelReader:
         self._is_stuck = False
 
     def _replay(self, records: Sequence[Record]) -> None:
-        for record in records:
-            self._is_stuck = record.kind == "change" and not self._can_replay
-            if not self._is_stuck:
-                payload = self._shared.payload(self._store, self._shared.fragment_of(record))
-                payload.fetch(record)
-                self._shared.replay(record, payload)
-                self.round = next_round(record)
+        if not self._can_replay:  # Only the whole models of an end need no rule.
+            ends = [e for e in records if e.kind == "model" and not self._history.run.end_codec]
+            self._is_stuck, records = not ends or ends[-1] is not records[-1], ends[-1:]
+        if not records:
+            return
+        for record, payload in opened(self._shared, self._store, self._tables, records):
+            if payload.slices is not None:
+                mean = _ReadSlices(payload)
+                slicing.complete(
+                    mean, record, self._history, self._peers, "", _GRACE, is_live=False
+                )
+                payload.close_slices()
+                self._has_guessed |= mean.has_guessed
+            self._shared.replay(record, payload)
+            self.round = next_round(record)
 
     def _fetched_base(self) -> dict[str, Tensor]:
         """The frozen tensors never change, so all the state dicts of one reader share them."""
         if self._base is None:
-            boxes = {each.name: _box_of(each) for each in self._facts if each.role == "base"}
-            found = tensor_io.download_boxes(self._store, self._history.run.base, boxes)
-            self._base = {name: boxes[name].assembled(by_role["base"]) for name, by_role in found}
+            boxes = [box_of(each) for each in self._facts if each.role == "base"]
+            base = {box: torch.empty(box.shape, dtype=box.dtype, device="cpu") for box in boxes}
+            tensor_io.fill(self._store, self._history.run.base, "base", base)
+            self._base = {box.name: values for box, values in base.items()}
         return self._base
 
     def _chain(self, fragment: int, tensors: Sequence[TensorFacts]) -> Chain:
-        boxes, places = [_box_of(e) for e in tensors], [e.place for e in tensors if e.place]
+        boxes, places = [box_of(e) for e in tensors], [e.place for e in tensors if e.place]
         model = [torch.empty(1, *box.shape, dtype=box.dtype, device="meta") for box in boxes]
         span = Span(model, range(len(model)))
         try:
@@ -164,9 +173,21 @@ class ModelReader:
         return chain
 
 
-def _box_of(tensor: TensorFacts) -> ShardBox:
-    """Describe a whole tensor as real numbers."""
-    dtype = tensor_io.dtype_named(tensor.dtype)
-    if dtype.is_complex:
-        return ShardBox.all_of(tensor.name, (*tensor.shape, 2), dtype.to_real())
-    return ShardBox.all_of(tensor.name, tensor.shape, dtype)
+class _ReadSlices:
+    """The ``SlicedMean`` of a reader. If all holders are gone, it works a slice out for itself.
+
+    A site that does so later may get other bits, by its error feedback. So the reader has guessed.
+    """
+
+    def __init__(self, payload: RankPayload) -> None:
+        self._payload, self.has_guessed = payload, False
+
+    def holders(self) -> Mapping[int, str]:
+        return self._payload.holders()
+
+    def make(self, number: int) -> None:
+        self._payload.make_slice(number, None, publishes=False)
+        self.has_guessed = True
+
+    def missing(self) -> list[int]:
+        return self._payload.missing()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,16 +14,16 @@ from hsgd.comm.background import within
 from hsgd.comm.connection import Connection
 from hsgd.comm.control_group import ControlGroup
 from hsgd.comm.handshake import on_all
-from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import File, Record, next_round
+from hsgd.comm.store.documents import File
 from hsgd.comm.store.key import fingerprint
 from hsgd.comm.store.member import Member
+from hsgd.comm.store.tables import Tables
 from hsgd.errors import MismatchError, SyncError
 from hsgd.sites import tensor_io
 from hsgd.sites.dispatch import LeaderDispatch
 from hsgd.sites.settings import Sites
-from hsgd.sites.tensor_io import Item
+from hsgd.sites.uplink import Uplink
 
 T = TypeVar("T")
 #: The first rank may wait for the store, and then for a quorum, before the others hear from it.
@@ -46,6 +45,7 @@ class Site:
 
     Attributes:
         token: tells this job from others that have had, or will have, the site's name.
+        rank: this one's number among the site's ``ranks``.
         run_id: empty until the site has joined.
     """
 
@@ -72,7 +72,8 @@ class Site:
         if len({key for *_, key in ranks}) > 1:
             raise MismatchError("this site's ranks have different keys, or only some have one")
         self.token: str = ranks[0][1]
-        self._rank, self._ranks = [list(theirs) for theirs, *_ in ranks].index(place), len(ranks)
+        self.rank, self.ranks = [list(theirs) for theirs, *_ in ranks].index(place), len(ranks)
+        self.tables, self.uplink = Tables(self.store), Uplink(self.store)
 
     def run(
         self,
@@ -90,38 +91,13 @@ class Site:
         with self.leaving_on_error(step):
             return self.dispatch.run(step, with_member, result, shared)
 
+    def prefix(self, folder: str, what: str) -> str:
+        """Begin a key that no other job uses."""
+        return f"{folder}/{self.settings.name}.{self.token}.{what}"
+
     def upload(self, folder: str, what: str, items: Any) -> list[File]:
         """Upload this rank's items, under keys that no other rank or job uses."""
-        return tensor_io.upload(self.store, f"{self._prefix(folder, what)}.{self._rank}", items)
-
-    def write_snapshot(self, record: Record, items: list[Item], kept_rounds: int) -> None:
-        """Upload every rank's share of the state after this record, beside the training. Local.
-
-        The ranks must not wait for each other in the background. So each leaves a list of its files
-        in the store, from which the first makes the snapshot.
-        """
-        store, folder = self.store, documents.folder("data", next_round(record))
-        prefix = self._prefix(folder, "state")
-
-        def of_all_ranks() -> list[File]:
-            files, began = self.upload(folder, "state", items), time.monotonic()
-            items.clear()
-            for rank in range(1, self._ranks):
-                while (theirs := store.read(f"{prefix}.{rank}.json", list[File])) is None:
-                    if (waited := time.monotonic() - began) > store.timeout:
-                        raise SyncError(f"rank {rank} has not written its share")
-                    store.pause(waited, 1.0)
-                files += theirs
-            return files
-
-        def write_share() -> None:
-            with contextlib.suppress(SyncError):  # The first rank will report it.
-                store.write(f"{prefix}.{self._rank}.json", self.upload(folder, "state", items))
-
-        if self.member is None:
-            store.clock.spawn(write_share)
-        else:
-            self.member.publish(record, of_all_ranks, kept_rounds)
+        return tensor_io.upload(self.store, f"{self.prefix(folder, what)}.{self.rank}", items)
 
     def leave(self) -> None:
         """Tell the other sites not to wait for this one. A round in flight fails. Local."""
@@ -143,9 +119,6 @@ class Site:
             if isinstance(error, SyncError) and error.step is None:
                 error.step = step
             raise
-
-    def _prefix(self, folder: str, what: str) -> str:
-        return f"{folder}/{self.settings.name}.{self.token}.{what}"
 
 
 def all_files(by_rank: Sequence[Sequence[File]]) -> list[File]:

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import File, Record
+from hsgd.comm.store.fetcher import Fetcher
 from hsgd.comm.store.store import Store
-from hsgd.rules.aggregate import aggregate_of
+from hsgd.comm.store.tables import Tables
 from hsgd.rules.chain import Chain
 from hsgd.sites import tensor_io
-from hsgd.sites.payload import RankPayload, frozen_in, padded
-from hsgd.sites.tensor_io import ByRole, Item, ShardBox, on_cpu
+from hsgd.sites.format import RoundFormats, frozen_in, padded, stretches_of
+from hsgd.sites.payload import RankPayload
+from hsgd.sites.tensor_io import Item, ShardBox, in_rows, on_cpu
 
 #: A sample has at least so many values, and one for so many bytes of a part.
 _LEAST_SAMPLE, _BYTES_FOR_A_SAMPLED_VALUE = 256, 256
@@ -33,6 +35,9 @@ class SharedState:
         boxes: for each fragment, this rank's box of each of its parameters, held here or not.
         buffers: the values of those that this rank looks after, which rounds overwrite in place.
         rules: each buffer's rule, by name.
+
+    Attributes:
+        formats: those of its rounds.
     """
 
     def __init__(
@@ -42,7 +47,10 @@ class SharedState:
         buffers: Mapping[ShardBox, Tensor],
         rules: Mapping[str, str],
     ) -> None:
-        self.chains, self.boxes, self.buffers, self._rules = chains, boxes, buffers, rules
+        self.chains, self.boxes, self.buffers = chains, boxes, buffers
+        self.formats = RoundFormats(
+            chains[0].level, boxes, {box: rules[box.name] for box in buffers}
+        )
         self.held = {
             own[position].name: (chain, position, own[position])
             for chain, own in zip(chains, boxes, strict=True)
@@ -51,51 +59,71 @@ class SharedState:
 
     def fragment_of(self, record: Record) -> int | None:
         """Say which fragment a record is about, or ``None`` if it is about whole models."""
-        return (record.turns - 1) % len(self.chains) if record.kind == "change" else None
+        return self.formats.fragment_of(record)
 
     def buffers_with(self, fragment: int | None) -> Mapping[ShardBox, Tensor]:
         """Return the buffers that travel with this fragment: they do so once a period."""
-        return self.buffers if fragment in (None, len(self.chains) - 1) else {}
+        return self.buffers if self.formats.has_buffers(fragment) else {}
 
-    def payload(self, store: Store, fragment: int | None) -> RankPayload:
-        """Make an empty payload for a round of this fragment, or of whole models."""
+    def boxes_in(self, fragment: int | None) -> list[ShardBox]:
+        """List what this rank holds of a round of this fragment, or of whole models."""
         chain = None if fragment is None else self.chains[fragment]
         boxes = [box for own, _, box in self.held.values() if chain in (None, own)]
-        buffers = {box: self._rules[box.name] for box in self.buffers_with(fragment)}
-        anchors = {name: own.anchor_of(at) for name, (own, at, _) in self.held.items() if not chain}
-        aggregate = aggregate_of(self.chains[0].level)
-        return RankPayload(store, chain, boxes, buffers, aggregate, anchors)
+        return [*boxes, *self.buffers_with(fragment)]
 
-    def items(self) -> Iterator[Item]:
-        """Copy this rank's share, for a snapshot."""
-        for chain, position, box in self.held.values():
-            yield Item("anchor", box, on_cpu(chain.anchor_of(position)))
-            for key, value in chain.state_of(position).items():
-                if _is_like(value, box):
-                    yield Item(f"outer/{key}", box, on_cpu(value))
-                    continue
-                role = "other" if isinstance(value, Tensor) else "number"
-                dtype = torch.float64 if isinstance(value, float) else None
-                values = on_cpu(torch.as_tensor(value, dtype=dtype))
-                yield Item(
-                    f"{role}/{key}", ShardBox.all_of(box.name, values.shape, values.dtype), values
-                )
-        for box, values in self.buffers.items():
-            yield Item("buffer", box, values.clone())
+    def bytes_in(self, fragment: int | None) -> int:
+        """Count the bytes that those boxes travel in."""
+        form = self.formats.of(fragment)
+        return sum(form.bytes_before(box, box.size) for box in self.boxes_in(fragment))
+
+    def payload(self, fetcher: Fetcher, tables: Tables, fragment: int | None) -> RankPayload:
+        """Make an empty payload for such a round."""
+        form, device = self.formats.of(fragment), self.chains[0].anchor.device
+        held = self.held.items() if not form.is_coded else ()
+        anchors = {name: chain.anchor_of(position) for name, (chain, position, _) in held}
+        return RankPayload(form, fetcher, tables, self.boxes_in(fragment), device, anchors)
+
+    def items(self, writer: int = 0, writers: int = 1, most: int = 2**23) -> Iterator[Item]:
+        """Copy this rank's part of a writer's share of a snapshot, about ``most`` bytes a box.
+
+        The shares are equal runs of the parameters' rows, so sites of any sharding cut alike.
+        """
+        everything = [box for boxes in self.boxes for box in boxes]
+        total, before = sum(math.prod(box.whole) for box in everything), 0
+        bounds = total * writer // writers, total * (writer + 1) // writers
+        for box in everything:
+            count, size = (box.whole or (1,))[0], math.prod(box.whole)
+            ends = (-((before - bound) * count // max(size, 1)) for bound in bounds)
+            rows, before = range(*(min(max(end, 0), count) for end in ends)), before + size
+            if box.name in self.held and rows:
+                yield from _items_of(*self.held[box.name], most, rows)
+        for box, values in self.buffers.items() if writer == 0 else ():
+            yield from in_rows("buffer", box, values, most)
 
     def load(self, store: Store, files: Sequence[File]) -> None:
         """Take up a snapshot. Raises ``Damaged``, and must then be given another."""
-        boxes = {box.name: box for box in (*(box for *_, box in self.held.values()), *self.buffers)}
+        boxes, filling = {box.name: box for box in self.boxes_in(None)}, tensor_io.Filling()
         states: dict[Chain, dict[int, dict[str, Any]]] = {chain: {} for chain in self.chains}
-        for name, by_role in tensor_io.download_boxes(store, files, boxes):
-            if name not in self.held:
-                self.buffers[boxes[name]].copy_(boxes[name].assembled(by_role["buffer"]))
+        for entry, values in tensor_io.download_boxes(store, files, boxes):
+            box, (kind, _, key) = boxes[entry.tensor], entry.role.partition("/")
+            if box in self.buffers:
+                filling.copy(entry, values, box, self.buffers[box])
                 continue
-            chain, position, box = self.held[name]
-            if not (anchor := box.assembled(by_role["anchor"])).isfinite().all():
-                raise Damaged(f"the snapshot's {name} is not finite")
-            chain.anchor_of(position).copy_(anchor)
-            states[chain][position] = _outer_state(box, by_role)
+            chain, position, _ = self.held[box.name]
+            state = states[chain].setdefault(position, {})
+            if kind == "anchor":
+                if not values.isfinite().all():
+                    raise Damaged(f"the snapshot's {box.name} is not finite")
+                filling.copy(entry, values, box, chain.anchor_of(position))
+            elif kind == "outer":
+                if key not in state:
+                    state[key] = torch.empty(box.shape, dtype=box.dtype, device="cpu")
+                filling.copy(entry, values, box, state[key])
+            elif kind in ("other", "number"):
+                state.setdefault(key, values if kind == "other" else values.tolist())
+        filling.require_whole(
+            ("buffer" if e in self.buffers else "anchor", e) for e in boxes.values()
+        )
         for chain, own in states.items():
             chain.load_states(own)
 
@@ -136,10 +164,13 @@ class SharedState:
                 if own is not None and regions:
                     own[regions[1]] = values[regions[0]].to(own.device)
         fragment = self.fragment_of(record)
-        for box, values in self.buffers_with(fragment).items():
-            values.copy_(payload.mean(box))
-        for chain, position, box in self.held.values() if fragment is None else ():
-            chain.anchor_of(position).copy_(payload.mean(box))
+        whole = dict(self.buffers_with(fragment))
+        if fragment is None:
+            whole |= {box: chain.anchor_of(at) for chain, at, box in self.held.values()}
+        for box, values in whole.items():
+            for stretch in stretches_of(box):
+                own, result = values.view(-1)[stretch.part], payload.mean(stretch)
+                own.add_(result) if payload.form.role(box) == "change" else own.copy_(result)
 
     def replay(self, record: Record, payload: RankPayload) -> None:
         """Take a round that this site had no part in. Collective over a worker's shards."""
@@ -148,12 +179,13 @@ class SharedState:
             return
         chain, frozen = self.chains[fragment], frozen_in(record.parts)
         for position in chain.held:
-            if (box := self.boxes[fragment][position]).size:
-                mean = payload.mean(box).reshape(1, -1).to(chain.anchor.device)
+            first = chain.places[position].start
+            for stretch in stretches_of(self.boxes[fragment][position]):
+                mean = payload.mean(stretch).view(1, -1)
                 chain.add_change(
-                    chain.places[position],
+                    slice(first + stretch.start, first + stretch.stop),
                     functools.partial(write_change, mean),
-                    frozen=[slice(0, box.size)] * (box.name in frozen),
+                    frozen=[slice(0, stretch.size)] * (stretch.box.name in frozen),
                     room=functools.partial(torch.empty_like, mean),
                 )
         chain.flush(record.round)
@@ -165,16 +197,17 @@ def write_change(change: Tensor, out: Tensor, onto: bool) -> Tensor:
     return out.add_(change) if onto else out.copy_(change)
 
 
-def _outer_state(box: ShardBox, by_role: ByRole) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    for role, boxes in by_role.items():
-        kind, _, key = role.partition("/")
-        if kind == "outer":
-            state[key] = box.assembled(boxes)
-        elif kind in ("other", "number"):
-            values = boxes[0][1].view(boxes[0][0].shape)
-            state[key] = values if kind == "other" else values.tolist()
-    return state
+def _items_of(chain: Chain, position: int, box: ShardBox, most: int, rows: range) -> Iterator[Item]:
+    for role, vector in (vectors := _vectors(chain, position, box)).items():
+        yield from in_rows(role, box, vector, most, rows)
+    for key, value in chain.state_of(position).items() if 0 in rows else ():
+        if f"outer/{key}" not in vectors:
+            role = "other" if isinstance(value, Tensor) else "number"
+            dtype = torch.float64 if isinstance(value, float) else None
+            values = on_cpu(torch.as_tensor(value, dtype=dtype))
+            yield Item(
+                f"{role}/{key}", ShardBox.all_of(box.name, values.shape, values.dtype), values
+            )
 
 
 def _vectors(chain: Chain, position: int, box: ShardBox) -> dict[str, Tensor]:

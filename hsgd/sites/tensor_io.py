@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,17 +16,17 @@ from torch import Tensor
 
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Entry, File
+from hsgd.comm.store.fetcher import require_size
 from hsgd.comm.store.store import Store
 
 #: A file is closed once it has this much; and one of at most that much is fetched whole.
-_FILE_BYTES, WHOLE_BYTES = 64 * 2**20, 2**20
+_FILE_BYTES, _WHOLE_BYTES = 2**24, 2**20
 #: Or one that is nearly all wanted, if a slow link can bring it in one request.
 _MOST_AT_ONCE = 2**25 + 2**21
 _MOST_COPIES = 12
 Region = tuple[slice, ...]
-#: Boxes of one tensor as they came from the store, and all that came of one tensor, by role.
+#: Boxes of one tensor as they came from the store.
 Boxes = list[tuple[Entry, Tensor]]
-ByRole = defaultdict[str, Boxes]
 
 
 class ShardBox(NamedTuple):
@@ -113,47 +114,57 @@ def on_cpu(values: Tensor) -> Tensor:
     return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def upload(store: Store, prefix: str, items: Iterable[Item]) -> list[File]:
-    """Write the items that this rank sends into files whose keys begin with ``prefix``."""
-    files, batch, size = list[File](), list[Item](), 0
+def upload(
+    store: Store, prefix: str, items: Iterable[Item], room: Callable[[], float] = lambda: math.inf
+) -> list[File]:
+    """Write the items that this rank sends into files whose keys begin with ``prefix``.
+
+    Before each file, ``room`` may wait, and says how many bytes it may have.
+    """
+    files, batch, left = list[File](), list[Item](), 0.0
     for item in (each for each in items if each.box.sends and each.box.size):
+        left = (left if batch else min(room(), _FILE_BYTES)) - item.values.nbytes
         batch.append(item)
-        if (size := size + item.values.nbytes) >= _FILE_BYTES:
+        if left <= 0:
             files.append(_put(store, f"{prefix}.{len(files)}.safetensors", batch))
-            batch, size = [], 0
+            batch = []
     return files + ([_put(store, f"{prefix}.{len(files)}.safetensors", batch)] if batch else [])
 
 
 def download(
     store: Store, files: Sequence[File], size_of: Callable[[Entry], int | None], most: int
-) -> Iterator[tuple[str, ByRole]]:
+) -> Iterator[tuple[Entry, bytes]]:
     """Fetch the entries for which ``size_of`` gives the bytes to expect, and check them.
 
-    Yield each tensor's name and flat values as soon as its last file has come, so that a caller
-    need not hold them all. Raises ``Damaged``, also if they add up to more than ``most`` bytes.
+    They come a few files at a time, so that a caller need not hold them all. Raises ``Damaged``,
+    also if they add up to more than ``most`` bytes.
     """
-    wanted, last_file = [list[Entry]() for _ in files], dict[str, int]()
-    for at, file in enumerate(files):
-        for entry, size in ((entry, size) for entry in file.entries if (size := size_of(entry))):
-            if entry.stop - entry.start != size or entry.stop > file.size:
-                found = f"{entry.stop - entry.start:,} bytes, not {size:,}"
-                raise Damaged(f"{entry.tensor} has the wrong shape or form: {found}")
+    batches, room = list[list[tuple[File, list[Entry]]]](), 0
+    for file in files:
+        wanted = [(entry, size) for entry in file.entries if (size := size_of(entry))]
+        for entry, size in wanted:
+            require_bytes(entry, size, file.size)
             if (most := most - size) < 0:
                 raise Damaged("it is too large: it holds its tensors many times over")
-            wanted[at].append(entry)
-            last_file[entry.tensor] = at
-    arrived: defaultdict[str, ByRole] = defaultdict(lambda: defaultdict(list))
-    for at, (file, entries) in enumerate(zip(files, wanted, strict=True)):
-        for entry, data in zip(entries, _fetched(store, file, entries), strict=True):
-            arrived[entry.tensor][entry.role].append((entry, _checked(file, entry, data)))
-        for name in [name for name in arrived if last_file[name] == at]:
-            yield name, arrived.pop(name)
+        if wanted:
+            batches += [[]] if room <= 0 else []
+            batches[-1].append((file, [entry for entry, _ in wanted]))
+            room = (room if room > 0 else 2 * _FILE_BYTES) - sum(size for _, size in wanted)
+    for batch in batches:
+        fetched = store.clock.together(
+            [functools.partial(_fetched, store, *each) for each in batch]
+        )
+        for file, entries in batch:
+            for entry, data in zip(entries, fetched.pop(0), strict=True):
+                if zlib.crc32(data) != entry.crc:
+                    raise Damaged(f"{entry.tensor} in {file.key} fails its checksum")
+                yield entry, data
 
 
 def download_boxes(
     store: Store, files: Sequence[File], boxes: Mapping[str, ShardBox]
-) -> Iterator[tuple[str, ByRole]]:
-    """Fetch the uncoded values, in any role, that reach into these boxes. Each is yielded once."""
+) -> Iterator[tuple[Entry, Tensor]]:
+    """Fetch the uncoded values, in any role, that reach into these boxes."""
 
     def size_of(entry: Entry) -> int | None:
         if (box := boxes.get(entry.tensor)) is None:
@@ -162,12 +173,62 @@ def download_boxes(
             return raw_bytes(entry, dtype_named(entry.dtype))
         return None if box.overlap(entry) is None else raw_bytes(entry, box.dtype)
 
-    missing = dict.fromkeys(boxes)
-    for name, by_role in download(store, files, size_of, most_bytes(boxes.values())):
-        del missing[name]
-        yield name, by_role
-    for name in missing:
-        yield name, defaultdict(list)
+    for entry, data in download(store, files, size_of, most_bytes(boxes.values())):
+        values = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        yield entry, values.view(dtype_named(entry.dtype)).view(entry.shape)
+
+
+class Filling:
+    """Copies entries into the tensors of this rank's boxes, and notices if any stays incomplete."""
+
+    def __init__(self) -> None:
+        self._filled: defaultdict[tuple[str, ShardBox], set[tuple[object, ...]]] = defaultdict(set)
+        self._counts: Counter[tuple[str, ShardBox]] = Counter()
+
+    def copy(self, entry: Entry, values: Tensor, box: ShardBox, into: Tensor) -> None:
+        """Write what an entry shares with the box."""
+        if regions := box.overlap(entry):
+            into[regions[1]] = (shared := values[regions[0]]).to(into.device)
+            if (entry.corner, entry.shape) not in (seen := self._filled[entry.role, box]):
+                seen.add((entry.corner, entry.shape))
+                self._counts[entry.role, box] += shared.numel()
+
+    def require_whole(self, wanted: Iterable[tuple[str, ShardBox]]) -> None:
+        """Raise ``Damaged`` unless these roles of these boxes, and any begun, are full."""
+        for role, box in (*wanted, *self._counts):
+            if self._counts.get((role, box), 0) != box.size:
+                raise Damaged(f"some or all of {box.name} is missing")
+
+
+def fill(store: Store, files: Sequence[File], role: str, into: Mapping[ShardBox, Tensor]) -> None:
+    """Overwrite these boxes' tensors with the files' values in this role. Raises ``Damaged``."""
+    boxes, filling = {box.name: box for box in into}, Filling()
+    for entry, values in download_boxes(store, files, boxes):
+        if entry.role == role:
+            filling.copy(entry, values, boxes[entry.tensor], into[boxes[entry.tensor]])
+    filling.require_whole((role, box) for box in into)
+
+
+def in_rows(
+    role: str,
+    box: ShardBox,
+    values: Tensor,
+    most: int = _FILE_BYTES // 2,
+    rows: range | None = None,
+) -> Iterator[Item]:
+    """Copy a box, or these ``rows`` of the whole in it, to the host as boxes of ``most`` bytes."""
+    if not box.shape or not box.size:
+        if rows is None or 0 in rows:
+            yield Item(role, box, on_cpu(values))
+        return
+    first, step = box.corner[0], max(most * box.shape[0] // (box.size * box.dtype.itemsize), 1)
+    rows = range(box.whole[0]) if rows is None else rows
+    stop = min(rows.stop, first + box.shape[0])
+    for at in range(max(rows.start, first), stop, step):
+        own = box._replace(
+            corner=(at, *box.corner[1:]), shape=(min(step, stop - at), *box.shape[1:])
+        )
+        yield Item(role, own, on_cpu(values[at - first : at - first + own.shape[0]]))
 
 
 def most_bytes(boxes: Iterable[ShardBox]) -> int:
@@ -182,15 +243,15 @@ def raw_bytes(entry: Entry, dtype: torch.dtype) -> int:
     return math.prod(entry.shape) * dtype.itemsize
 
 
-def require_size(file: File, size: int) -> None:
-    """Raise ``Damaged`` unless a file has the size that its document gives."""
-    if size != file.size:
-        fault = "cut short" if size < file.size else "too large"
-        raise Damaged(f"{file.key} is {fault}: {size:,} bytes, not {file.size:,}")
+def require_bytes(entry: Entry, size: int, end: float = math.inf) -> None:
+    """Raise ``Damaged`` unless an entry has this size, and lies before the ``end``."""
+    if entry.stop - entry.start != size or entry.stop > end:
+        found = f"{entry.stop - entry.start:,} bytes, not {size:,}"
+        raise Damaged(f"{entry.tensor} has the wrong shape or form: {found}")
 
 
 def _put(store: Store, key: str, items: Sequence[Item]) -> File:
-    named = {f"{each.role}/{each.box.name}": each for each in items}
+    named = {f"{each.role}/{each.box.name}/{at}": each for at, each in enumerate(items)}
     data = safetensors.torch.save({name: each.values for name, each in named.items()})
     first = 8 + int.from_bytes(data[:8], "little")
     header, entries = json.loads(data[8:first]), []
@@ -202,22 +263,14 @@ def _put(store: Store, key: str, items: Sequence[Item]) -> File:
 
 
 def _fetched(store: Store, file: File, entries: Sequence[Entry]) -> list[bytes]:
-    if not entries:
-        return []
     try:
         wanted = sum(each.stop - each.start for each in entries)
-        if file.size > min(max(WHOLE_BYTES, 1.1 * wanted), _MOST_AT_ONCE):
-            require_size(file, store.size(file.key))
+        if file.size > min(max(_WHOLE_BYTES, 1.1 * wanted), _MOST_AT_ONCE):
+            require_size(file.key, store.size(file.key), file.size)
             spans = sorted((each.start, each.stop) for each in entries)
             found = dict(zip(spans, store.ranges(file.key, spans), strict=True))
             return [found[each.start, each.stop] for each in entries]
-        require_size(file, len(data := store.get(file.key, file.size)))
+        require_size(file.key, len(data := store.get(file.key, file.size)), file.size)
     except FileNotFoundError:
         raise Damaged(f"{file.key} is missing") from None
     return [data[each.start : each.stop] for each in entries]
-
-
-def _checked(file: File, entry: Entry, data: bytes) -> Tensor:
-    if zlib.crc32(data) != entry.crc:
-        raise Damaged(f"{entry.tensor} in {file.key} fails its checksum")
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).view(dtype_named(entry.dtype))

@@ -2,16 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
-from hsgd.comm.store import documents
-from hsgd.comm.store.documents import Contribution, File, Record, next_round
+from hsgd.comm.store import documents, frames
+from hsgd.comm.store.bucket import Damaged
+from hsgd.comm.store.documents import Contribution, File, Record, Stream, next_round
+from hsgd.comm.store.fetcher import Fetcher, Wanted
 from hsgd.rules.feedback import ErrorFeedback
-from hsgd.sites.payload import RankPayload, mean_of
+from hsgd.sites.own_part import OwnPart
+from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site, all_files
+from hsgd.sites.slices import SliceFeedback
+from hsgd.sites.state import SharedState
 from hsgd.sites.tensor_io import Item
+
+#: However many sites there are, the leader fetches and checks parts that add up to no more.
+_CHEAP_BYTES = 2**15
+
+
+class Precedent:
+    """What one fragment's next round can use of its last.
+
+    Attributes:
+        fetched: the bytes of other sites' parts that this rank has needed.
+        feedback: knows which slice this site's error feedback is of.
+    """
+
+    def __init__(self) -> None:
+        self.fetched: Sequence[Wanted] = ()
+        self.feedback = SliceFeedback()
+
+
+class SlicesOnRanks:
+    """The protocol's ``SlicedMean``. The first rank makes slices, and all fetch what they hold.
+
+    Args:
+        missing: asks all ranks, as ``RankPayload.missing`` does one.
+        feedback: that of this site's own slice.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        payload: RankPayload,
+        missing: Callable[[], Sequence[list[int]]],
+        feedback: ErrorFeedback | None = None,
+    ) -> None:
+        self._site, self._payload, self._missing, self._feedback = site, payload, missing, feedback
+
+    def holders(self) -> Mapping[int, str]:
+        return self._payload.holders()
+
+    def make(self, number: int) -> None:
+        is_own = self.holders()[number] == self._site.settings.name
+        with self._site.uplink.busy():
+            self._payload.make_slice(number, self._feedback if is_own else None, publishes=True)
+        self._site.dispatch.keep_awake()
+
+    def missing(self) -> list[int]:
+        return sorted({number for own in self._missing() for number in own})
 
 
 class Transfer:
@@ -19,69 +72,121 @@ class Transfer:
 
     Args:
         site: this one.
+        shared: this rank's state.
         last: the record of the round before.
-        payload: this rank's, which is given the part and the sample to hold.
-        part: this rank's share of the site's changes or model, and of its buffers.
-        sample: a stretch of this rank's shared state, which goes along with whatever it uploads.
-        by_pieces: whether the level's rules go by pieces of tensors.
+        fragment: the round's, or ``None`` at the end.
+        precedent: what the last round of that kind has left.
+        sample: a stretch of this rank's shared state, which goes along with its part.
 
     Attributes:
-        mean_feedback: once this site has published a mean, that mean's new error feedback.
+        part: this rank's share of the site's part, to be written before ``run``.
+        payload: gives the result afterwards.
     """
 
     def __init__(
         self,
         site: Site,
+        shared: SharedState,
         last: Record | None,
-        payload: RankPayload,
-        part: list[Item],
+        fragment: int | None,
+        precedent: Precedent,
         sample: Sequence[Item] = (),
-        by_pieces: bool = False,
     ) -> None:
-        self._site, self._last, self._payload, self._by_pieces = site, last, payload, by_pieces
-        self._part, self._sample = part, sample
-        self._has_aggregate = payload.aggregate is not None
+        self._site, self._last, self._precedent = site, last, precedent
+        self._chain = None if fragment is None else shared.chains[fragment]
         self._folder = documents.folder("data", next_round(last))
-        self.mean_feedback: ErrorFeedback | None = None
-        payload.hold(site.token, [*part, *sample])
+        fetcher = Fetcher(site.store, 3 * shared.bytes_in(fragment))
+        self.payload = payload = shared.payload(fetcher, site.tables, fragment)
+        key = f"{site.prefix(self._folder, payload.form.kind)}.{site.rank}"
+        self.part = OwnPart(payload.form, fetcher, key, payload.boxes, sample)
+        self._stream: Stream | None = None
 
     def run(self, step: int, contribution: Contribution) -> Record | None:
         """Take part in the round, as ``Member.exchange`` does. Collective."""
-        contribution = msgspec.structs.replace(contribution, aggregates=self._has_aggregate)
-        return self._site.run(
-            step,
-            lambda member: member.exchange(self._last, contribution, self),
-            Record | None,
-            shared=[self._upload_here, self._check_here, self._combine_here, self._payload.fetch],
-        )
+        payload, self._abstains = self.payload, contribution.abstains
+        payload.hold(self._site.token, self.part.source)
+        own = msgspec.structs.replace(contribution, aggregates=payload.form.aggregate is not None)
+        here = self._upload_here, self._check_here, self._combine_here
+        try:
+            return self._site.run(
+                step,
+                lambda member: member.exchange(self._last, own, self),
+                Record | None,
+                shared=[*here, payload.open, payload.missing, payload.close_slices],
+            )
+        finally:
+            payload.fetcher.stop_expecting()
+            self._note_fetched()
 
-    def upload(self) -> list[File]:
-        return all_files(self._site.dispatch.on_all(self._upload_here))
+    def upload(self) -> dict[str, Any]:
+        by_rank = self._site.dispatch.on_all(self._upload_here)
+        streams = [stream for stream, _ in by_rank if stream is not None]
+        return {"streams": streams, "upload_speed": round(sum(speed for _, speed in by_rank))}
 
-    def check(self, contributions: Sequence[Contribution]) -> list[str | None]:
+    def check(self, contributions: Sequence[Contribution], among: int) -> list[str | None]:
+        largest = max(part.size for part in contributions)
+        if among > 2 and among * largest > _CHEAP_BYTES and not self._has_own_aggregate:
+            return self.payload.check(contributions, fetches=False)
         by_rank = self._site.dispatch.on_all(self._check_here, contributions)
         return [next(filter(None, faults), None) for faults in zip(*by_rank, strict=True)]
 
     def combine(self, parts: Sequence[Contribution]) -> list[File] | None:
-        # Two sites swap their parts, unless a rule would see other pieces on each.
-        pieces_differ = self._by_pieces and len({part.layout for part in parts}) > 1
-        # A reader of the finished run has no user's code, and so cannot follow its anchor either.
-        is_final_aggregate = self._has_aggregate and self._payload.kind == "model"
-        if len(parts) <= 2 and not (pieces_differ or is_final_aggregate):
+        if not self._has_own_aggregate:
             return None
         return all_files(self._site.dispatch.on_all(self._combine_here, parts))
 
     def fetch(self, record: Record) -> None:
-        self._site.dispatch.on_all(self._payload.fetch, record)
+        site, payload, feedback = self._site, self.payload, None
+        site.dispatch.on_all(payload.open, record)
+        if payload.slices is None:
+            return
+        if self._chain is not None and self._chain.level.compress:
+            feedback, dtype = self._chain.mean_feedback, self._chain.span.dtype
+            self._precedent.feedback.fit(feedback, payload.slices, site.settings.name, dtype)
+        assert site.member is not None
+        mean = SlicesOnRanks(site, payload, lambda: site.dispatch.on_all(payload.missing), feedback)
+        site.member.complete(mean, record)
+        site.dispatch.on_all(payload.close_slices)
 
-    def _upload_here(self) -> list[File]:
-        return self._site.upload(self._folder, self._payload.kind, [*self._part, *self._sample])
+    @property
+    def _has_own_aggregate(self) -> bool:
+        """At the end, a user's aggregate needs the anchor, which only a site's ranks hold."""
+        return not self.payload.form.is_coded and callable(self.payload.form.level.aggregate)
+
+    def _upload_here(self) -> tuple[Stream | None, float]:
+        site, fetcher = self._site, self.payload.fetcher
+        files = site.uplink.files_for(self.part.size)
+        self._stream = stream = None if self._abstains else self.part.stream(site.tables, files)
+        if stream is None:
+            return None, 0.0
+        site.tables.write(stream)
+        expect = functools.partial(fetcher.expect, self._precedent.fetched, self._folder)
+        # With few at a time, the files arrive one by one, and others can fetch the first early.
+        at_once = 2 if stream.file_bytes < frames.MOST_FILE_BYTES else 4
+        with site.uplink.sending_part(stream.total):
+            fetcher.upload(stream, at_once, after_first=expect)
+        return stream, site.uplink.speed
 
     def _check_here(self, parts: list[Contribution]) -> list[str | None]:
-        return self._payload.check(parts, self._site.token)
+        faults = self.payload.check(parts, fetches=True)
+        # A slow link has no room for reading back.
+        if self._stream is not None and not self._site.uplink.speed:
+            for at in (at for at, part in enumerate(parts) if part.token == self._site.token):
+                try:
+                    self.payload.fetcher.verify(self._stream, self._stream.total <= _CHEAP_BYTES)
+                except Damaged as error:
+                    faults[at] = str(error)
+        return faults
 
     def _combine_here(self, parts: list[Contribution]) -> list[File]:
-        mean, self.mean_feedback = self._payload.combined(parts)
-        mean += self._sample
-        self._payload.hold(mean_of(self._site.settings.name), mean)
-        return self._site.upload(self._folder, f"{self._payload.kind}-mean", mean)
+        self.payload.take_parts(parts)
+        return self._site.upload(self._folder, "model-mean", self.payload.whole_means())
+
+    def _note_fetched(self) -> None:
+        """Fetching ahead pays if a part has several files, or if two sites swap their parts."""
+        spans: dict[str, tuple[Stream, list[frames.Span]]] = {}
+        for stream, own in self.payload.fetcher.fetched:
+            is_worth_it = self.payload.slices is None or stream.file_bytes < stream.size
+            if stream.table and is_worth_it and f".{self._site.token}." not in stream.key:
+                spans.setdefault(stream.key, (stream, []))[1].extend(own)
+        self._precedent.fetched = [*spans.values()]

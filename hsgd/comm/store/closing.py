@@ -7,11 +7,11 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
-from hsgd.comm.store import documents, orders, soundness
+from hsgd.comm.store import documents, orders, slicing, soundness
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import (
     Author,
@@ -19,21 +19,22 @@ from hsgd.comm.store.documents import (
     File,
     Heartbeat,
     Record,
+    Slice,
     Totals,
     control_after,
     next_round,
     turns_after,
 )
 from hsgd.comm.store.history import History, read_record
-from hsgd.comm.store.presence import PeerTable, beat_for
+from hsgd.comm.store.presence import TAKE_OVER, PeerTable, beat_for
 from hsgd.comm.store.totals import add_up
 from hsgd.errors import SyncError
 
 _log = logging.getLogger("hsgd")
 #: However small they are, a snapshot follows so many rounds.
 _MOST_REPLAYED = 256
-#: A silent leader is passed over after this share of a grace. The rest is for doing its work.
-_TAKE_OVER = 0.6
+#: A site that has been silent for so many graces is not waited for at all.
+_LONG_GONE = 1.5
 #: The end gives up on a site that takes no step for this share of the timeout.
 _STUCK_AFTER = 0.9
 
@@ -41,14 +42,17 @@ _STUCK_AFTER = 0.9
 class RoundPayload(Protocol):
     """What the protocol asks of a round's tensors, which lie on all of a site's ranks."""
 
-    def upload(self) -> list[File]:
-        """Upload this site's part."""
+    def upload(self) -> dict[str, Any]:
+        """Upload this site's part, and return the fields of the contribution that describe it."""
 
-    def check(self, contributions: Sequence[Contribution]) -> list[str | None]:
-        """Fetch these parts, and say what is wrong with each."""
+    def check(self, contributions: Sequence[Contribution], among: int) -> list[str | None]:
+        """Say what is wrong with each of these parts, which are expected to be ``among`` so many.
+
+        Two sites swap their parts, so those are fetched. Among more, that could cost too much.
+        """
 
     def combine(self, parts: Sequence[Contribution]) -> list[File] | None:
-        """Upload their mean, unless every site is to work it out itself."""
+        """Upload their mean, if only this site can work it out."""
 
     def fetch(self, record: Record) -> None:
         """Fetch what is still needed to apply a record. Raises ``Damaged``."""
@@ -59,13 +63,16 @@ class Terms:
     """When a site closes a round: see ``Sites`` for the quorum and the grace, in seconds.
 
     A snapshot is due when a new site would have to replay ``snapshot_bytes``. Unless the rule
-    ``uses_weights``, no site can be too heavy.
+    ``uses_weights``, no site can be too heavy. One that goes ``by_pieces`` of tensors gives each
+    sharding another result. Up to ``writers`` sites share a snapshot.
     """
 
     quorum: int
     grace: float
     snapshot_bytes: float
     uses_weights: bool = True
+    by_pieces: bool = False
+    writers: int = 1
 
 
 class Closing:
@@ -95,24 +102,39 @@ class Closing:
         self._checked: dict[tuple[str, Author], Contribution | str] = {}
         self._absent = dict(last.absent) if last else {}
         self._quorate_since: dict[str, float] = {}
-        self._leads = True
+        self._leads, self._as_swapped = True, set[tuple[str, Author]]()
         self.record: Record | None = None
 
-    def looks(self, kind: str, keep_awake: Callable[[], object]) -> Iterator[None]:
-        """Yield after each fresh look at the store. Raises ``SyncError`` once the time is up."""
+    def looks(
+        self, kind: str, keep_awake: Callable[[], object], usual: float = 0.0
+    ) -> Iterator[None]:
+        """Yield after each fresh look at the round. Raises ``SyncError`` once the time is up.
+
+        Requests cost money, and on a slow link time. So it polls by the ``usual`` seconds of such a
+        wait, and a site that expects another to lead asks mostly for the record alone.
+        """
         store, terms, began = self._store, self._terms, self._clock.now()
         warn_after, excused = min(terms.grace, store.timeout / 4), 0.0
+        before = [part.site for part in self._last.parts] if self._last else []
+        follows = kind == "change" and self._me.site in before[1:]
+        often = min(beat_for(terms.grace) / 2, terms.grace / 16)
+        widely_at = min(max(2 * usual, 0.05), often) if follows else 0.0
         while True:
-            stale = self._clock.now() - self._peers.looked_at > beat_for(terms.grace) / 2
             waited = self._clock.now() - began
-            requests = [self._look, self._look_for_record]
-            requests += [self._peers.look] * (self._leads or stale)
-            self._clock.together([*requests, *[self._look_for_orders] * self._leads])
+            if is_wide := waited >= widely_at:
+                widely_at = waited + min(max(waited, usual), often)
+            if is_near := is_wide or not follows:
+                wide = [self._peers.look, *[self._look_for_orders] * self._leads] * is_wide
+                self._clock.together([self._look, *wide])
+            else:
+                self._look_for_record()
             if self._peers.authors.get(self._me.site, self._me).job > self._me.job:
                 raise SyncError(f"another job has taken the name {self._me.site!r} meanwhile")
-            yield
+            if is_near or self.record:
+                yield
+                follows = kind == "change" and not self._leads
             is_long = waited - excused > min(terms.grace, store.timeout / 4)
-            if self._awaits_the_paused(kind) or (is_long and self._awaits_the_busy(kind)):
+            if is_long and (self._awaits_the_paused(kind) or self._awaits_the_busy(kind)):
                 keep_awake()
                 excused = waited
             if waited - excused > store.timeout:
@@ -120,7 +142,7 @@ class Closing:
             if waited > warn_after and len(self._sound(kind)) < terms.quorum:
                 _log.warning("%s; site %s waits", self._situation(kind), self._me.site)
                 warn_after += 60
-            store.pause(waited, min(terms.grace / 10, 1.0))
+            store.pause(max(waited, 2 * usual), min(terms.grace / 10, 1.0))
 
     def has_come(self, kind: str) -> list[str]:
         """List the sites that have made a contribution of this kind to the round.
@@ -134,25 +156,28 @@ class Closing:
         """Once all that are waited for are out of data, return how far the furthest has got."""
         if not self._is_ready("done"):
             return None
-        found = self._contributions("done", None).values()
+        found = self._contributions("done", None, 0).values()
         return max((each.progress for each in found if isinstance(each, Contribution)), default=0.0)
 
     def try_to_close(self, kind: str, payload: RoundPayload) -> Record | None:
         """If this site leads and the round is ready, write its record. Return the one that won."""
         me, come, peers = self._me.site, self.has_come(kind), self._peers
-        ahead, patience = [site for site in come if site < me], _TAKE_OVER * self._terms.grace
+        ahead, patience = [site for site in come if site < me], TAKE_OVER * self._terms.grace
         led, self._leads = self._leads, all(peers.is_gone(site, patience) for site in ahead)
         before = [part.site for part in self._last.parts] if self._last else come
-        # Parts are fetched as they come, by whoever is likely to need them.
-        if len({*come, *before}) <= 2 or (self._leads and min(before, default=me) >= me):
-            self._contributions(kind, payload)
-        if not (led and self._leads):
+        # The site that is likely to close the round checks the parts as they come.
+        among = max(len({*come, *before}), self._terms.quorum)
+        if self._leads and min(before, default=me) >= me:
+            self._contributions(kind, payload, among)
+        if not self._leads:
             return None
+        if not led:  # It has not looked for orders yet.
+            self._look_for_orders()
         if orders.needs_own_record(self._orders) or self._is_stalled(kind):
             return self._take_orders()
         if not self._is_ready(kind):
             return None
-        found = self._contributions(kind, payload)
+        found = self._contributions(kind, payload, len(come))
         if not self._is_ready(kind):  # Some were refused.
             return None
         parts = [e for e in found.values() if isinstance(e, Contribution) and not e.abstains]
@@ -160,6 +185,8 @@ class Closing:
         parts, verdict, totals = self._chosen(parts)
         if not parts:
             return self._without_parts(come)
+        if self._check(payload, kind, parts, len(parts)):
+            return None
         self._give_up_on(ahead)
         refused = {site: fault for site, fault in found.items() if isinstance(fault, str)}
         record = msgspec.structs.replace(
@@ -231,6 +258,8 @@ class Closing:
             known = self._come.setdefault(kind, {}).get(author.site)
             if known is None or known[0] < author:
                 self._come[kind][author.site] = author, self._clock.now()
+        if documents.record_key(self.round) in keys:
+            self._look_for_record()
 
     def _look_for_record(self) -> None:
         try:
@@ -241,18 +270,39 @@ class Closing:
             ) from None
 
     def _contributions(
-        self, kind: str, payload: RoundPayload | None
+        self, kind: str, payload: RoundPayload | None, among: int
     ) -> dict[str, Contribution | str]:
         """Read and check those that have come. Return each, or what is wrong with it, by site."""
         keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
         new = [key for key in keys.values() if key not in self._checked]
         read = self._clock.together([functools.partial(self._read, *key) for key in new])
-        self._checked |= (fresh := dict(zip(new, read, strict=True)))
-        parts = {k: v for k, v in fresh.items() if isinstance(v, Contribution) and not v.abstains}
-        if payload is not None and parts:
-            faults = zip(parts, payload.check([*parts.values()]), strict=True)
-            self._checked |= {key: fault[:300] for key, fault in faults if fault}
+        self._checked |= zip(new, read, strict=True)
+        parts = [each for each in read if isinstance(each, Contribution) and not each.abstains]
+        if payload is not None:
+            self._check(payload, kind, parts, among, are_new=True)
         return {site: self._checked[key] for site, key in keys.items()}
+
+    def _check(
+        self,
+        payload: RoundPayload,
+        kind: str,
+        parts: Sequence[Contribution],
+        among: int,
+        are_new: bool = False,
+    ) -> bool:
+        """Note what is wrong with these parts, and return whether anything is.
+
+        They are checked again if fewer sites have come than expected, so that they will be swapped.
+        """
+        keyed = {(kind, self._come[kind][part.site][0]): part for part in parts}
+        if among <= 2:
+            keyed = {key: part for key, part in keyed.items() if key not in self._as_swapped}
+            self._as_swapped.update(keyed)
+        if not keyed or not (are_new or among <= 2):
+            return False
+        found = zip(keyed, payload.check([*keyed.values()], among), strict=True)
+        self._checked |= (faults := {key: fault[:300] for key, fault in found if fault})
+        return bool(faults)
 
     def _read(self, kind: str, author: Author) -> Contribution | str:
         key = documents.contribution_key(self.round, author, kind)
@@ -304,7 +354,7 @@ class Closing:
             and self._absent.get(site) != beat.mark
         ]
         waited = peers.looked_at - since
-        if awaited and waited < grace:
+        if waited < grace and not all(peers.is_gone(s, _LONG_GONE * grace) for s in awaited):
             return False
         living = (site for site in others if not peers.is_gone(site, grace))
         if any(self._is_coming(kind, s, others[s], s in awaited, waited) for s in living):
@@ -344,19 +394,23 @@ class Closing:
     ) -> Record:
         seen = {part.site: self._come[kind][part.site][1] for part in parts}
         size, count = self._last.unsaved if self._last else (0, 0)
-        size += sum(file.size for file in mean or (f for part in parts for f in part.files))
+        slices = self._slices(parts) if mean is None else []
+        sizes = [file.size for file in mean] if mean else [part.size for part in parts]
+        size += max(sizes) if slices else sum(sizes)
         due = size >= self._terms.snapshot_bytes or count + 1 >= _MOST_REPLAYED
         able = [site for site in seen if site not in passed_over] or [self._me.site]
         # By the round's hash, since its number alone could fall to the same site each time.
-        writer = able[(self.round * 2654435761 >> 16) % len(able)]
+        first = (self.round * 2654435761 >> 16) % len(able)
+        writers = sorted([*able[first:], *able[:first]][: self._terms.writers])
         due = due and not any(part.saving for part in parts)
         return Record(
             round=self.round,
             turns=turns_after(self._last) + (kind == "change"),
             kind="change" if kind == "change" else "model",
             leader=self._me.site,
-            parts=parts if mean is None else [msgspec.structs.replace(e, files=[]) for e in parts],
+            parts=parts,
             mean=mean,
+            slices=slices,
             lateness={site: round(at - min(seen.values()), 3) for site, at in seen.items()},
             refused=refused,
             absent={
@@ -365,11 +419,19 @@ class Closing:
                 if site in self._peers.authors and site not in able
             },
             unsaved=(0, 0) if due else (size, count + 1),
-            snapshot_by=writer if due else None,
+            writers=writers if due else [],
             run=self._run,
             time=time.time(),
             control=msgspec.structs.replace(self._control, finished=kind != "change"),
         )
+
+    def _slices(self, parts: Sequence[Contribution]) -> list[Slice]:
+        """Two sites swap their parts, unless the rule would see other pieces on each."""
+        pieces_differ = self._terms.by_pieces and len({part.layout for part in parts}) > 1
+        if len(parts) <= 2 and not pieces_differ:
+            return []
+        is_gone = self._peers.is_gone(documents.COMBINER, TAKE_OVER * self._terms.grace)
+        return slicing.assign(parts, has_combiner=not is_gone)
 
     def _situation(self, kind: str) -> str:
         sound, quorum = sorted(self._sound(kind)), self._terms.quorum

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field, structs
 
+from hsgd.schedule.numbers import COMBINER as COMBINER
 from hsgd.schedule.numbers import SITE_NAME
 
 VERSION = 2
 RUN, HEARTBEATS, SNAPSHOTS = "run.json", "sites", "snapshots"
-RECORD, LEASES = "record.json", "leases"
+RECORD, LEASES, TABLES = "record.json", "leases", "tables"
 BEGINNING, PLAN, ARRIVALS, ORDERS = "beginning.json", "plan.json", "start/arrivals", "orders"
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -44,10 +45,48 @@ class File(Struct, frozen=True):
     entries: list[Entry]
 
 
-class Contribution(Struct, frozen=True, kw_only=True):
-    """What one site brings to a round. Its files are its *part*.
+class Stream(Struct, frozen=True, omit_defaults=True):
+    """Bytes that lie in a series of files, with a checksum after each ``frame`` of them.
 
     Attributes:
+        key: what the keys of its files begin with.
+        table: names the document that lists the entries in its first ``size`` bytes. All rounds of
+            a fragment share that, so records do not grow with the number of tensors.
+        file_bytes: how many of its bytes each file holds.
+        sample: the entries that follow those.
+    """
+
+    key: Annotated[str, Meta(pattern=r"\Adata/\w+/\w[\w.-]*\Z")]
+    size: Count
+    frame: Annotated[int, Meta(ge=2**9, le=2**20)]
+    file_bytes: Annotated[int, Meta(ge=2**9, le=2**26)]
+    table: Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,32}\Z")] = ""
+    sample: list[Entry] = []
+
+    def __post_init__(self) -> None:
+        if self.file_bytes % self.frame:
+            raise ValueError("a stream's files must hold whole frames")
+
+    @property
+    def total(self) -> int:
+        """Its bytes, with the sample's."""
+        return max([self.size, *(entry.stop for entry in self.sample)])
+
+
+class Slice(Struct, frozen=True, array_like=True):
+    """Who combines a share of a round's parts. The shares follow each other, sized by weight."""
+
+    holder: Name
+    weight: Annotated[int, Meta(ge=1, le=2**20)]
+
+
+class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one site brings to a round. Its ``streams``, one for each rank, are its *part*.
+
+    Attributes:
+        files: its part in format 1.
+        upload_speed: the bytes a second at which that went up, or 0 if it was too quick to tell.
+        round_seconds: what this fragment's last round took it, without waiting for later sites.
         token: drawn by each job, so that it can tell its own from that of the job before it.
         layout: a checksum of how the site shards its tensors.
         frozen: the parameters that it has frozen.
@@ -77,6 +116,9 @@ class Contribution(Struct, frozen=True, kw_only=True):
     kind: Kind
     weight: Annotated[float, Meta(gt=0, le=1e300)]
     files: list[File] = []
+    streams: list[Stream] = []
+    upload_speed: Figure = 0.0
+    round_seconds: Figure = 0.0
     layout: Count = 0
     frozen: list[str] = []
     progress: Figure = 0.0
@@ -99,6 +141,11 @@ class Contribution(Struct, frozen=True, kw_only=True):
     lengths: dict[str, Figure] = {}
     anchor_length: Figure = 0.0
     aggregates: bool = False
+
+    @property
+    def size(self) -> int:
+        """The bytes of its part."""
+        return sum(file.size for file in self.files) + sum(each.total for each in self.streams)
 
 
 class SiteTotals(Struct, frozen=True, array_like=True):
@@ -179,11 +226,12 @@ class Record(Struct, frozen=True, kw_only=True):
         turns: the rounds of kind "change" so far, this one included. Fragments take turns by it.
         leader: the site that wrote it.
         mean: if given, the parts were combined into these files, and nobody else needs them.
+        slices: if given, their holders combine the parts, and nobody else needs those.
         lateness: by site, the seconds after the first part at which the leader saw its own.
         refused: by site, what was wrong with its part.
         absent: the sites that are not waited for, for as long as their heartbeats show this mark.
         unsaved: the bytes and rounds that a new site would replay.
-        snapshot_by: the site that is to write a snapshot after this round.
+        writers: the sites that are to write a snapshot after this round, a share each.
         run: the run's id, and ``totals`` its steps and samples. Format 1 lacks all from here on.
         time: when it was written, by its writer's clock. Only people read it.
         restores: the pinned round whose model and outer state the run takes up again.
@@ -197,11 +245,12 @@ class Record(Struct, frozen=True, kw_only=True):
     leader: Name = field(name="closer")
     parts: list[Contribution]
     mean: list[File] | None = None
+    slices: list[Slice] = []
     lateness: dict[str, Figure] = {}
     refused: dict[str, str] = {}
     absent: dict[str, str] = {}
     unsaved: tuple[Count, Count] = (0, 0)
-    snapshot_by: Name | None = None
+    writers: list[Name] = []
     run: str = ""
     totals: Totals | None = None
     time: Figure = 0.0
@@ -265,6 +314,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
         base: the files of the tensors that never travel.
         start: the state before the first round.
         quorum: the founder's, which binds all sites.
+        end_codec: if given, the run ends with the sites' changes in this codec, and not with their
+            whole models.
     """
 
     version: int = VERSION
@@ -274,6 +325,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     base: list[File]
     start: Snapshot
     quorum: Annotated[int, Meta(ge=1, le=2**53)] = 1
+    end_codec: Literal["int4", "int8"] | None = None
 
 
 class Beginning(Struct, frozen=True):

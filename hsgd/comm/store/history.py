@@ -114,6 +114,13 @@ class History:
         self.store.put(documents.run_marker_key(self.run.id), b"{}")
         self._is_marked = True
 
+    def require_marked(self) -> None:
+        """Raise ``SyncError`` if the store has lost the run since ``mark``."""
+        try:
+            self.store.size(documents.run_marker_key(self.run.id))
+        except FileNotFoundError:
+            self.snapshot_index()
+
     def snapshot_index(self) -> SnapshotIndex:
         """List the snapshots that can be loaded. The run's first state counts as round 0's."""
         keys = self.store.keys(documents.SNAPSHOTS)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
 
-from hsgd.comm.store import documents, keeping, orders
+from hsgd.comm.store import documents, keeping, orders, slicing
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.closing import Closing, RoundPayload, Terms
 from hsgd.comm.store.documents import (
@@ -49,6 +50,7 @@ class Member:
         self.keep_awake: Callable[[], object] = lambda: None
         self._saving, self._watermark_seen_at = False, 0.0
         self._is_tidying = False
+        self._waits = deque([0.0], maxlen=3)
 
     def catch_up(
         self, last: Record | None, has_state: bool, load: Load, replay: Replay
@@ -101,8 +103,9 @@ class Member:
         if self._is_halted(last):
             return None
         self.presence.note(state="uploading", round=next_round(last))
-        files = payload.upload()
-        contribution = msgspec.structs.replace(contribution, files=files, saving=self._saving)
+        contribution = msgspec.structs.replace(
+            contribution, **payload.upload(), saving=self._saving
+        )
         while (record := self._outcome(last, contribution, payload)) is not None:
             # A record that only takes orders leaves the model as it is, so the part still fits.
             if record.parts or record.restores is not None or self._is_halted(record):
@@ -118,14 +121,27 @@ class Member:
         beats = self._peers.heartbeats({*self._peers.authors} - {self.presence.author.site})
         return not (works_after(last, beats.values()) or self.history.has_gone_on(last))
 
+    def complete(self, mean: slicing.SlicedMean, record: Record) -> None:
+        """See to it that all of a round's slices are there, as ``slicing.complete`` does."""
+        name, token = self.presence.author.site, self.presence.heartbeat.token
+        is_live = self.presence.heartbeat.state == "training" and any(
+            part.token == token for part in record.parts
+        )
+        slicing.complete(mean, record, self.history, self._peers, name, self._terms.grace, is_live)
+
     def publish(self, last: Record, files: Callable[[], list[File]], kept_rounds: int) -> None:
-        """In the background, publish a snapshot once its ``files`` are there, and then tidy up."""
+        """In the background, add this site's ``files`` to the snapshot after ``last``.
+
+        The last of its writers to do so publishes it, and then tidies up.
+        """
 
         def job() -> None:
             try:
-                snapshot = Snapshot(files(), last)
-                self.history.snapshot_index()  # This raises if the store has lost the run.
-                self._store.write(key := documents.snapshot_key(next_round(last)), snapshot)
+                if (all_files := self._with_the_other_shares(last, files())) is None:
+                    return
+                self.history.require_marked()
+                key = documents.snapshot_key(next_round(last))
+                self._store.write(key, Snapshot(all_files, last))
                 if self.history.snapshot_index().watermark > next_round(last):
                     self._store.delete([key])  # It took so long that its files may be gone.
                 peers = PeerTable(self._store, self.history.run.id)
@@ -147,15 +163,28 @@ class Member:
         while self._is_tidying:
             self._store.clock.sleep(0.01)
 
+    def _with_the_other_shares(self, last: Record, own: list[File]) -> list[File] | None:
+        me, folder = self.presence.author.site, documents.folder("data", next_round(last))
+        if not (others := [site for site in last.writers if site != me]):
+            return own
+        self._store.write(f"{folder}/{me}.share.json", own)
+        for site in others:
+            if (theirs := self._store.read(f"{folder}/{site}.share.json", list[File])) is None:
+                return None
+            own = own + theirs
+        return own
+
     def _outcome(
         self, last: Record | None, contribution: Contribution, payload: RoundPayload
     ) -> Record | None:
         closing = self._contribute(last, contribution)
         self.presence.note(state="training", round=closing.round)
-        for _ in closing.looks(contribution.kind, self.keep_awake):
+        began = self._store.clock.now()
+        for _ in closing.looks(contribution.kind, self.keep_awake, min(self._waits)):
             if not closing.record and contribution.kind == "model" and closing.has_come("change"):
                 return None
             if record := closing.record or closing.try_to_close(contribution.kind, payload):
+                self._waits.append(self._store.clock.now() - began)
                 return record
             if self._is_removed(closing):
                 return None
@@ -192,9 +221,9 @@ class Member:
     def _contribute(self, last: Record | None, contribution: Contribution) -> Closing:
         author, round_ = self.presence.author, next_round(last)
         key = documents.contribution_key(round_, author, contribution.kind)
-        # The listing raises if the store now holds another run, whose sites ignore this part.
+        # The store may now hold another run, whose record this site must not write.
         write = functools.partial(self._store.write, key, contribution)
-        self._store.clock.together([write, self.history.snapshot_index])
+        self._store.clock.together([write, self.history.require_marked])
         if self._closing is None or self._closing.round != round_:
             self._closing = Closing(self.history, self._peers, self._terms, author, last)
             self._watermark_seen_at = self._store.clock.now()
@@ -215,7 +244,11 @@ class Member:
             return None
 
         # The watermark is raised before anything is removed, so it is asked for after the record.
+        began = self._store.clock.now()
         unreadable, index = self._store.clock.together([fault, self.history.snapshot_index])
+        # The others wait a grace for this site. After that, a slice may have been made anew.
+        if record.slices and self._store.clock.now() - began > self._terms.grace / 2:
+            index = self.history.snapshot_index()
         if index.watermark > record.round:
             return None
         if unreadable:  # Catching up will find a way round it, or say why not.

@@ -22,6 +22,8 @@ _LEAST_WATCH = 1.5
 _POSTHUMOUS_WRITES = 2
 #: One beat may be lost, and the next be late.
 SILENT_AFTER_BEATS = 2.4
+#: A silent leader or holder is passed over after this share of a grace. The rest is for its work.
+TAKE_OVER = 0.6
 
 
 def beat_for(grace: float) -> float:
@@ -38,12 +40,16 @@ class PeerTable:
     """What one site knows of the others: the newest job of each name, and when it last beat.
 
     A listing shows whose heartbeat has changed. The heartbeats themselves are read on demand.
+
+    Attributes:
+        jobs: the newest under each name, and ``authors`` the same without the combiner.
     """
 
     def __init__(self, store: Store, run: str) -> None:
         self._store, self._run = store, run
         # By job: its heartbeat's ticks, since when they have stood, and whether they have moved.
         self._ticks: dict[Author, tuple[int, float, bool]] = {}
+        self.jobs: dict[str, Author] = {}
         self.authors: dict[str, Author] = {}
         self.looked_at = float("-inf")
         self._tags: dict[Author, tuple[str, float]] = {}
@@ -54,7 +60,8 @@ class PeerTable:
         began, listed = self._store.clock.now(), self._store.keys(documents.HEARTBEATS)
         named = ((documents.author_of(key), tag) for key, tag in listed.items())
         tags, now = {found[0]: tag for found, tag in named if found}, self._store.clock.now()
-        self.authors, self.looked_at = {each.site: each for each in sorted(tags)}, began
+        self.jobs, self.looked_at = {each.site: each for each in sorted(tags)}, began
+        self.authors = {site: job for site, job in self.jobs.items() if site != documents.COMBINER}
         self._tags = {
             each: self._tags[each] if self._tags.get(each, ("",))[0] == tag else (tag, now)
             for each, tag in tags.items()
@@ -64,14 +71,14 @@ class PeerTable:
 
     def heartbeats(self, sites: Iterable[str]) -> dict[str, Heartbeat]:
         """Return the heartbeats of those of these sites that have one which can be read."""
-        authors = [self.authors[site] for site in sites if site in self.authors]
+        authors = [self.jobs[site] for site in sites if site in self.jobs]
         stale = [e for e in authors if self._heartbeats.get(e, ("",))[0] != self._tags[e][0]]
         self._store.clock.together([functools.partial(self._read, author) for author in stale])
         return {author.site: beat for author in authors if (beat := self._heartbeats[author][1])}
 
     def silence(self, site: str) -> float:
         """Say for how long a site has been seen not to beat. An outage of ours does not count."""
-        return self.looked_at - max(self._tags[self.authors[site]][1], self._store.failed_at)
+        return self.looked_at - max(self._tags[self.jobs[site]][1], self._store.failed_at)
 
     def is_gone(self, site: str, grace: float) -> bool:
         """Whether a site has left, or has been silent for a grace and for over two beats."""
@@ -87,7 +94,7 @@ class PeerTable:
         """
         if (beat := self.heartbeats([site]).get(site)) is None:
             return False
-        _, since, has_moved = self._ticks[self.authors[site]]
+        _, since, has_moved = self._ticks[self.jobs[site]]
         stood = self.looked_at - max(since, self._store.failed_at)
         limit = max(
             patience,
@@ -114,7 +121,7 @@ class Presence:
         self._store, self.heartbeat, peers = store, heartbeat, PeerTable(store, heartbeat.run)
         self._moved_at = store.clock.now()
         peers.look()
-        before, began = peers.authors.get(site), store.clock.now()
+        before, began = peers.jobs.get(site), store.clock.now()
         taken = MismatchError(f"a live site in this run is named {site!r} already")
         last, changes = peers.heartbeats([site]).get(site), 0
         # The watch is as long as it must be, however short the timeout.
@@ -130,7 +137,7 @@ class Presence:
             peers.look()
             if (now := peers.heartbeats([site]).get(site)) and now != last and now.state != "left":
                 last, changes = now, changes + 1
-                if changes > _POSTHUMOUS_WRITES or peers.authors[site] != before:
+                if changes > _POSTHUMOUS_WRITES or peers.jobs[site] != before:
                     raise taken
         self.author = Author(site, 0 if before is None else before.job + 1)
         self._key = documents.heartbeat_key(self.author)
