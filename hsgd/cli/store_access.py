@@ -8,7 +8,7 @@ from pathlib import Path
 from hsgd.cli.flags import UsageError
 from hsgd.comm.store.key import Key, secret_of
 from hsgd.comm.store.options import settings_for
-from hsgd.run.control import Run
+from hsgd.run.run import Run
 from hsgd.sites.settings import Address
 
 
