@@ -7,9 +7,9 @@ import statistics
 import time
 from collections.abc import Callable
 
-from hsgd.comm.store import orders
+from hsgd.comm.store import gaps, orders
 from hsgd.comm.store.documents import Control, Heartbeat, Record, Totals, control_after, next_round
-from hsgd.comm.store.history import History
+from hsgd.comm.store.history import BrokenHistory, History
 from hsgd.comm.store.presence import SILENT_AFTER_BEATS, PeerTable, works_after
 from hsgd.comm.store.totals import totals_after
 from hsgd.errors import brief
@@ -29,8 +29,13 @@ class Watcher:
         self._last: Record | None = None
 
     def newest(self) -> Record | None:
-        """Read the newest record."""
-        self._last = self._history.newest(self._last)
+        """Read the newest record; or, if a power cut has left one empty, the last sound one."""
+        try:
+            self._last = self._history.newest(self._last)
+        except BrokenHistory:
+            if (gap := gaps.find(self._history)) is None:
+                raise
+            return gap.sound.last
         return self._last
 
     def newest_round(self) -> int:

@@ -10,6 +10,9 @@ from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site
 from hsgd.sites.state import SharedState
 
+#: Rounds are fetched side by side while they add up to no more than this.
+_FETCHED_BYTES = 2**28
+
 
 def follow_history(
     site: Site, shared: SharedState, last: Record | None, has_state: bool, step: int
@@ -38,8 +41,11 @@ def follow_history(
 
     def replay_on_all(records: list[Record]) -> None:
         # All ranks fetch before any replays, since shards take a flat spectrum's step together.
-        dispatch.on_all(fetch, records)
-        dispatch.on_all(replay)
+        largest = max(sum(file.size for file in record.files) for record in records)
+        count = max(_FETCHED_BYTES // max(largest, 1), 1)
+        for at in range(0, len(records), count):
+            dispatch.on_all(fetch, records[at : at + count])
+            dispatch.on_all(replay)
 
     def lead(member: Member) -> Record | None:
         load_on_all = functools.partial(dispatch.on_all, load)

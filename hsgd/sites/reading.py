@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hsgd.comm.store import gaps
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Record, RunSpec, Snapshot, TensorFacts, next_round
-from hsgd.comm.store.history import History, read_run
+from hsgd.comm.store.history import BrokenHistory, History, read_run
 from hsgd.comm.store.store import Store
 from hsgd.errors import CheckpointError, NoCheckpoint, SyncError
 from hsgd.replica.span import Span
@@ -94,7 +95,14 @@ class ModelReader:
     def catch_up(self) -> None:
         """Fetch what has been committed since the last call."""
         history = self._history
-        self.last = history.follow(self.last, self.round is not None, self._load, self._replay)
+        try:
+            self.last = history.follow(self.last, self.round is not None, self._load, self._replay)
+        except BrokenHistory:
+            if (gap := gaps.find(history)) is None:
+                raise
+            self.restore(gap.sound)
+            self.last = gap.sound.last
+            warnings.warn(f"{gap}: this is round {next_round(self.last)}'s model", stacklevel=4)
         if self._is_stuck and history.snapshot_index().snapshots[0] > (self.round or 0):
             self.last = history.follow(None, False, self._load, self._replay)
         if not self._is_stuck:

@@ -140,6 +140,7 @@ def send_fingerprint(sites, queue):
     queue.put(fingerprint(sites.key))
 
 
+@pytest.mark.slow
 def test_a_child_that_multiprocessing_starts_gets_the_key():
     context, sites = (
         multiprocessing.get_context("forkserver"),
@@ -156,6 +157,7 @@ def join_with(group, store, keys):
     return outcome(lambda: join(store, "a", [Level(2)], network(), quorum=1, **given).close())
 
 
+@pytest.mark.slow
 def test_ranks_whose_keys_differ_write_nothing(ranks, tmp_path):
     for keys in ((None, KEY), (KEY, OTHER)):
         for error in ranks(2, join_with, tmp_path, keys):

@@ -12,12 +12,13 @@ from obstore.store import AzureStore, GCSStore, HTTPStore, LocalStore, S3Store
 
 from hsgd.comm.store.credentials import with_credentials
 from hsgd.comm.store.faults import Refused, scrubbed, secrets_in
-from hsgd.comm.store.options import settings_for
+from hsgd.comm.store.options import client_variables, settings_for
 from hsgd.comm.store.own_obstore import extension
 
 #: This ends a reply that trickles for ever. No link that can carry a run comes near it.
 _LONGEST_REQUEST = timedelta(hours=2)
-_REMOTE = S3Store, GCSStore, AzureStore, HTTPStore
+#: With how their variables begin.
+_REMOTE = {S3Store: "aws_", GCSStore: "google_", AzureStore: "azure_", HTTPStore: ""}
 
 
 class Client(NamedTuple):
@@ -54,6 +55,7 @@ def connect(where: Any, options: Mapping[str, Any], silence: float, create: bool
         elif kind := next((kind for kind in _REMOTE if isinstance(where, kind)), None):
             # The user's object has obstore's own limit of 30 s, and its runtime. So it is copied.
             arguments, settings = where.__getnewargs_ex__()
+            settings.setdefault("client_options", client_variables(_REMOTE[kind]))
             make, secrets = getattr(stores, kind.__name__), secrets_in(settings)
         else:
             return Client(obstore, where, where)

@@ -212,6 +212,11 @@ class Record(Struct, frozen=True, kw_only=True):
         if bool(self.parts) == (self.kind == "control"):
             raise ValueError(f"a record of kind {self.kind} cannot have {len(self.parts)} parts")
 
+    @property
+    def files(self) -> list[File]:
+        """Those that it takes to replay the round."""
+        return self.mean or [file for part in self.parts for file in part.files]
+
     def part_of(self, site: str) -> Contribution | None:
         """Find the part under this name, whichever job has made it."""
         return next((part for part in self.parts if part.site == site), None)

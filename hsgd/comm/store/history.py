@@ -5,8 +5,10 @@ A site reads these to catch up with the others. ``keeping.py`` says which of the
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +28,10 @@ _EMPTIED = (
 
 Load = Callable[[Snapshot], object]
 Replay = Callable[[list[Record]], object]
+
+
+class BrokenHistory(SyncError):
+    """Every way from a snapshot to the newest round passes through something damaged."""
 
 
 class SnapshotIndex(NamedTuple):
@@ -157,6 +163,11 @@ class History:
             return known
         return self.follow(known, known is not None, lambda _: None, lambda _: None)
 
+    def end(self) -> int:
+        """Number the round after the newest record, by a listing alone."""
+        keys = (key for key in self.store.keys("rounds") if key.endswith(documents.RECORD))
+        return max((at + 1 for at in map(documents.round_of, keys) if at is not None), default=0)
+
     def has_passed(self, last: Record | None) -> bool:
         """Whether the round after this record is over."""
         round_ = next_round(last)
@@ -178,8 +189,10 @@ class History:
         If the caller ``has_state``, that is the state after ``last``, and the later records with
         parts go to ``replay``. First it must ``load`` a snapshot if it has no state, if its next
         record has been removed, or if it is two snapshots or more behind. Whenever something turns
-        out to be damaged, it starts over from the newest snapshot that it has not tried.
+        out to be damaged, it starts over from the newest snapshot that it has not tried, and at
+        last from the newest rewind, which needs no state.
         """
+        rewinds, behind = self._last_rewind(), math.inf
         began, faults, tried = self.store.clock.now(), list[str](), set[int]()
         while True:
             index, at = self.snapshot_index(), next_round(last)
@@ -187,23 +200,39 @@ class History:
             try:
                 if not has_state or at < index.watermark or (newer > 1 and not tried):
                     at = next((taken for taken in index.snapshots if taken not in tried), -1)
-                    if at < 0:
-                        raise SyncError(f"no snapshot leads to the present: {'; '.join(faults)}")
-                    tried.add(at)
-                    load(snapshot := self.snapshot(at))
-                    last, began = snapshot.last, self.store.clock.now()
+                    if at >= 0:
+                        tried.add(at)
+                        load(snapshot := self.snapshot(at))
+                        last, began = snapshot.last, self.store.clock.now()
+                    elif (at := next(rewinds, -1)) < 0:
+                        said = "; ".join(faults)
+                        raise BrokenHistory(f"no snapshot leads to the present: {said}")
                 for records in self._records_from(at):
                     self._replay(records, load, replay)
                     last = records[-1]
                     if self.store.clock.now() - began > self.store.timeout:
-                        raise SyncError(
-                            f"this site has not caught up in {self.store.timeout:g} s: its link "
-                            "may be too slow to fetch rounds as fast as the others hold them"
-                        )
+                        behind, began = self._gained(last, behind), self.store.clock.now()
                 if has_state := self.snapshot_index().watermark <= at:
                     return last
             except Damaged as error:
                 has_state, faults = False, [*faults[-2:], str(error)]
+
+    def _gained(self, last: Record, behind: float) -> int:
+        """Count the rounds still to fetch. A slow link may take its time while they get fewer."""
+        if (left := self.end() - next_round(last)) >= max(behind, _RECORDS_AT_ONCE):
+            raise SyncError(
+                f"this site has not caught up, and has gained nothing in {self.store.timeout:g} s: "
+                "its link is too slow to fetch rounds as fast as the others hold them"
+            )
+        return left
+
+    def _last_rewind(self) -> Iterator[int]:
+        """Yield the round of the newest record that rewinds, if any. It looks only when asked."""
+        for round_ in reversed(range(self.snapshot_index().watermark, self.end())):
+            with contextlib.suppress(Damaged):
+                if any(record.restores is not None for record in self.records([round_])):
+                    yield round_
+                    return
 
     def _replay(self, records: list[Record], load: Load, replay: Replay) -> None:
         """A rewind replaces the state, so the records before it need not be replayed."""

@@ -78,7 +78,7 @@ def kept(history: History) -> list[int]:
     """List the rounds that have a snapshot or a pin, oldest first."""
     index = history.snapshot_index()
     rounds = {*index.snapshots, *index.older, *index.pins}
-    if index.watermark and not _is_whole(history, history.run.start):
+    if index.watermark and not is_whole(history, history.run.start):
         rounds.remove(0)  # Earlier releases have removed the first state.
     return sorted(rounds)
 
@@ -90,7 +90,7 @@ def pin(history: History, round_: int) -> bool:
     """
     store, index = history.store, history.snapshot_index()
     if round_ in index.pins:
-        return _is_whole(history, history.pin(round_))
+        return is_whole(history, history.pin(round_))
     if (start := _start_for(index, round_)) is None:
         return False
     try:
@@ -108,7 +108,7 @@ def pin(history: History, round_: int) -> bool:
     store.write(key := documents.snapshot_key(round_, "pin"), own)
     index = history.snapshot_index()
     is_safe = start in index.snapshots or (start == round_ and start in index.older)
-    if not (is_pinned := is_safe and _is_whole(history, own)):
+    if not (is_pinned := is_safe and is_whole(history, own)):
         store.delete([key])
     return is_pinned
 
@@ -133,7 +133,8 @@ def _needed(history: History, watermark: int) -> tuple[set[str], set[int]]:
     return {file.key for file in files}, rounds
 
 
-def _is_whole(history: History, snapshot: Snapshot) -> bool:
+def is_whole(history: History, snapshot: Snapshot) -> bool:
+    """Whether all of a snapshot's files are there, with their sizes."""
     try:
         return all(history.store.size(file.key) == file.size for file in snapshot.files)
     except (FileNotFoundError, Damaged):

@@ -13,6 +13,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from hsgd.comm.store import documents
+from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Lease, Leases
 from hsgd.comm.store.presence import PeerTable, Presence
 from hsgd.comm.store.store import Store
@@ -81,7 +82,7 @@ class Leasing:
         while True:
             numbered, _ = store.clock.together([lambda: self._states(table_name), self._peers.look])
             newest = max(numbered, default=-1)
-            table = store.read(numbered[newest], Leases) if numbered else Leases()
+            table = self._read(numbered[newest]) if numbered else Leases()
             if table is not None:
                 new, grant = self._updated(table, request)
                 if new == table:
@@ -93,6 +94,13 @@ class Leasing:
             if (waited := store.clock.now() - began) > store.timeout:
                 raise SyncError(f"this site has got no samples from the store in {waited:.0f} s")
             store.pause(waited, 1.0)
+
+    def _read(self, key: str) -> Leases | None:
+        """A damaged table counts as empty. At worst, records then refuse some repeated work."""
+        try:
+            return self._store.read(key, Leases)
+        except Damaged:
+            return Leases()
 
     def _states(self, table_name: str) -> dict[int, str]:
         keys = self._store.keys(f"{documents.LEASES}/{table_name}")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from hsgd.comm.store import documents, keeping, orders
+from hsgd.comm.store import documents, gaps, keeping, orders
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.closing import Closing, RoundPayload, Terms
 from hsgd.comm.store.documents import (
@@ -21,7 +21,7 @@ from hsgd.comm.store.documents import (
     control_after,
     next_round,
 )
-from hsgd.comm.store.history import History, Load, Replay
+from hsgd.comm.store.history import BrokenHistory, History, Load, Replay
 from hsgd.comm.store.presence import PeerTable, Presence, beat_for, works_after
 from hsgd.comm.store.soundness import outweighs
 from hsgd.comm.store.store import Store
@@ -57,7 +57,11 @@ class Member:
         beat = self.presence.heartbeat
         if beat.state not in ("joining", "held"):  # After a pause, all sites wait for each other.
             self.presence.announce(state="joining")
-        last = self.history.follow(last, has_state, load, replay)
+        try:
+            last = self.history.follow(last, has_state, load, replay)
+        except BrokenHistory:
+            gaps.mend(self.history, self.presence.author.site, self._terms.grace)
+            last = self.history.follow(None, False, load, replay)
         # An order may have been given while no site was alive to take it.
         if not beat.returns and (pending := orders.pending_after(self._store, last)):
             orders.commit(self.history, last, pending, self.presence.author.site)

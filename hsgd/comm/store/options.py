@@ -48,22 +48,22 @@ def provider_of(url: str) -> str | None:
 
 
 def settings_for(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments of ``from_url``. What is ``given`` comes first, then hsgd's variable.
-
-    obstore reads the provider's variables itself. But it drops those of the client, such as
-    ``AWS_ALLOW_HTTP``, as soon as it is given any ``client_options``. So they are read here.
-    """
+    """Return the arguments of ``from_url``. What is ``given`` comes first, then hsgd's variable."""
     prefix = _PREFIXES.get(provider_of(url) or "", "")
-    variables = {name: f"{prefix}{name}".upper() for name in _OF_THE_CLIENT if prefix}
-    settings: dict[str, Any] = {
-        name: os.environ[variable]
-        for name, variable in variables.items()
-        if os.environ.get(variable)
-    }
+    settings: dict[str, Any] = client_variables(prefix)
     for options in _from_variable(), given:
         settings |= _flattened(options, prefix)
     client = {name: settings.pop(name) for name in _OF_THE_CLIENT if name in settings}
     return settings | {"client_options": settings.get("client_options", {}) | client}
+
+
+def client_variables(prefix: str) -> dict[str, Any]:
+    """Read the client's options from a provider's variables, such as ``AWS_ALLOW_HTTP``.
+
+    obstore reads the other variables itself, but drops these once it gets any ``client_options``.
+    """
+    found = {name: os.environ.get(f"{prefix}{name}".upper()) for name in _OF_THE_CLIENT if prefix}
+    return {name: value for name, value in found.items() if value}
 
 
 def _flattened(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:

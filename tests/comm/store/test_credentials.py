@@ -31,6 +31,7 @@ def boto3():
     pytest.importorskip("boto3")
 
 
+@pytest.mark.slow
 def test_a_profile_gives_keys_region_and_endpoint(boto3, server, tmp_path, monkeypatch):
     def signer(**options):
         Address(URL, server.place | options).open(20)
@@ -51,6 +52,7 @@ def test_a_profile_gives_keys_region_and_endpoint(boto3, server, tmp_path, monke
         signer(profile="absent")
 
 
+@pytest.mark.slow
 def test_keys_that_are_renewed_on_disk_are_taken_up(boto3, server, tmp_path, monkeypatch):
     monkeypatch.setattr(bucket, "_RECONNECT_AFTER", 0)
     write(tmp_path, ".aws/credentials", keys("old"))

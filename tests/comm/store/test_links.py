@@ -23,9 +23,10 @@ URL, MB = "s3://bucket/run", 2**20
 
 @pytest.mark.slow
 @pytest.mark.parametrize("given", ["a URL", "an object"])
-def test_a_transfer_may_take_longer_than_the_timeout(server, given):
+def test_a_transfer_may_take_longer_than_the_timeout(server, monkeypatch, given):
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
     keys = {name: value for name, value in server.options.items() if name != "allow_http"}
-    own = S3Store("bucket", prefix="run", client_options={"allow_http": True}, **keys)
+    own = S3Store("bucket", prefix="run", **keys)
     store = (Address(URL, server.options) if given == "a URL" else Address(own)).open(2)
     data, server.rate = random.randbytes(9 * MB), 2 * MB
     store.put("a", data)
