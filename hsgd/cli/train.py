@@ -29,7 +29,8 @@ from hsgd.cli.summary import traffic_by_level, traffic_lines
 from hsgd.cli.tasks import TASKS
 from hsgd.data.feeding import Batch, prefetched
 from hsgd.dchag.layout import local
-from hsgd.integrations.common import holding_the_mean
+from hsgd.integrations.common import holding_the_mean, note_loss
+from hsgd.telemetry.publisher import publisher_of
 
 _EVALUATIONS = 5
 
@@ -132,6 +133,7 @@ class Training:
         with self._precision():
             loss = self.task.loss(batch)
         loss.backward()
+        note_loss(optimizer, loss)
         rounds = self._rounds_landed()
         optimizer.step()
         self.scheduler.step()
@@ -177,6 +179,8 @@ class Training:
         scores = _ratios(sums)
         self._has_test_data = any(each["model"][1] for each in from_all(sums) if each)
         self._write("evaluation", step=self.optimizer.steps, value=scores["model"], scores=scores)
+        if publisher := publisher_of(self.optimizer.run):
+            publisher.logged.log({f"held-out {self.task.metric}": scores["model"]})
         return scores
 
     @torch.no_grad()

@@ -82,6 +82,10 @@ class HSGDAccelerator(Accelerator):
         """As ``HSGD.finish``."""
         self.optimizer.finish()
 
+    def backward(self, loss: Any, **kwargs: Any) -> None:
+        common.note_loss(self._wrapper, loss, self.gradient_accumulation_steps)
+        super().backward(loss, **kwargs)
+
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """Several optimizers come back one for one; a list of them comes back as one."""
         objects: list[Any] = [

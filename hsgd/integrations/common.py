@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from hsgd.checkpoint.folder import WORKERS_FOLDER as WORKERS_FOLDER
 from hsgd.engine.front import find_front_end
@@ -16,6 +16,7 @@ from hsgd.integrations import sharding
 from hsgd.optimizer import HSGD
 from hsgd.planning.auto import Auto, as_auto
 from hsgd.schedule.level import Level, checked_levels
+from hsgd.telemetry.publisher import publisher_of
 
 #: Where a trainer's checkpoints keep the frozen tensors that they share.
 FROZEN_FOLDER = f"{WORKERS_FOLDER}-frozen"
@@ -55,6 +56,12 @@ def spans_sites(options: Mapping[str, Any]) -> bool:
 def inner_hsgd(optimizer: Any) -> HSGD | None:
     """The ``HSGD`` inside a trainer's wrappers."""
     return find_front_end(optimizer)
+
+
+def note_loss(optimizer: HSGD | None, loss: Tensor, batches: int = 1) -> None:
+    """Across sites, publish the training loss. The coming step adds up so many ``batches``."""
+    if optimizer is not None and (publisher := publisher_of(optimizer.run)) is not None:
+        publisher.logged.note_loss(loss.detach() / batches)
 
 
 def holding_the_mean(optimizer: HSGD | None) -> AbstractContextManager[None]:

@@ -122,6 +122,9 @@ class HSGDStrategy(DDPStrategy):
         for each in averages_of(self.lightning_module.trainer) if self.optimizer else ():
             self.hsgd.average(each)
 
+    def pre_backward(self, closure_loss: Any) -> None:
+        common.note_loss(self.optimizer, closure_loss)
+
     def on_train_start(self) -> None:
         if hasattr(self.optimizer, "train"):  # it may have been saved during validation
             self.hsgd.train()

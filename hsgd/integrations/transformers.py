@@ -130,6 +130,11 @@ class HSGDTrainer(Trainer):
             loop["steps_trained_in_current_epoch"] = 0
         super()._run_epoch(**loop)
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)
+        common.note_loss(common.inner_hsgd(self.optimizer), loss)
+        return loss
+
     def end_training(self) -> None:
         """Follows ``finish()``."""
         if self._following is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -17,6 +18,7 @@ from hsgd.replica.rank import RankReplica
 from hsgd.rules.chain import Chain
 from hsgd.rules.description import describe_rule, first_difference
 from hsgd.sites.settings import Sites, require_extra
+from hsgd.telemetry.publisher import Publisher
 
 
 def check(sites: object, warmup_steps: int) -> None:
@@ -31,7 +33,11 @@ def check(sites: object, warmup_steps: int) -> None:
 
 
 def join(
-    sites: Sites, context: Context, group: dist.ProcessGroup | None, auto: Auto | None
+    sites: Sites,
+    context: Context,
+    group: dist.ProcessGroup | None,
+    auto: Auto | None,
+    on_close: Callable[[Callable[[], None]], None],
 ) -> tuple[Engine, Autopilot | None]:
     """Build an engine whose last level goes through the store, and join the run. Collective."""
     from hsgd.optimizer.reporting import StepReporter
@@ -56,11 +62,14 @@ def join(
                     autopilot.follow_rule(agreed)
         engine.prepare("construction", counting=False)
         start = Start(engine, exchange, replica)
+        publisher = Publisher(engine, exchange)
     except BaseException:
         exchange.leave()
         exchange.close()
         raise
     engine.observers += [start, StepReporter(engine, exchange, replica.model), Schedulers(engine)]
+    engine.observers.append(publisher)
+    on_close(weakref.finalize(engine, publisher.close))
     return engine, autopilot
 
 

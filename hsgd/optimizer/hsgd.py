@@ -146,7 +146,9 @@ class HSGD(FrontEnd, Stepper):
                 self._engine = confirm(comm, lambda: Engine(context, warmup_steps))
                 self.autopilot = None if auto is None else Autopilot(auto, self._engine)
             else:
-                self._engine, self.autopilot = across.join(sites, context, group, auto)
+                self._engine, self.autopilot = across.join(
+                    sites, context, group, auto, self.on_close
+                )
         except BaseException:
             comm.close()
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import statistics
@@ -22,6 +21,8 @@ from hsgd.engine.observers import Observer
 from hsgd.errors import require_int, require_not_negative, require_positive
 from hsgd.telemetry import energy
 from hsgd.telemetry.journal import Journal
+from hsgd.telemetry.logged import one_number
+from hsgd.telemetry.publisher import publisher_of
 from hsgd.telemetry.steps import PHASES, StepClock
 
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class Monitor(Observer):
     ) -> None:
         optimizer = front_end_of(optimizer)
         self._run = run = optimizer.run
+        self._publisher = publisher_of(run)
         if not isinstance(flops, bool):
             require_positive("flops", flops)
         if carbon_intensity is not None:
@@ -106,14 +108,19 @@ class Monitor(Observer):
         weakref.finalize(self, _close_at_exit, weakref.ref(self))
 
     def log(self, named: Mapping[str, Any] | None = None, /, **values: float | Tensor) -> None:
-        """Record figures of this step, such as ``loss``. Those on a GPU are read later."""
+        """Record figures of this step, such as ``loss``. Those on a GPU are read later.
+
+        Across sites, their means over each round and over the site's workers go to the store.
+        """
         if named is not None:
             if not isinstance(named, Mapping):
                 raise TypeError(f"figures need names, as in log(loss=loss), got {named!r}")
             values |= {str(name): value for name, value in named.items()}
         for name, value in values.items():
-            values[name] = _one_number(name, value)
+            values[name] = one_number(name, value)
         self._values.append((time.perf_counter(), self._run.steps, values))
+        if self._publisher is not None:
+            self._publisher.logged.log(values)
 
     def batches(self, batches: Iterable[T]) -> Iterator[T]:
         """The same batches, with the wait for each timed exactly."""
@@ -166,6 +173,8 @@ class Monitor(Observer):
     def on_step(self) -> None:
         lap = self._clock.lap()
         self._laps.append((self._run.steps, *lap))
+        if self._publisher is not None:
+            self._publisher.note_data(lap[2])
         if lap[0] >= self._flush_at:
             self.flush()
 
@@ -255,16 +264,6 @@ class Monitor(Observer):
             if self._intensity is not None:
                 found[f"{label}co2_grams"] = energy.grams_of_co2(joules, self._intensity)
         return {name: value for name, value in found.items() if value is not None}
-
-
-def _one_number(name: str, value: Any) -> float | Tensor:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        # Reading a GPU's tensor now would stall the step, and it may change in place until later.
-        return value.item() if value.is_cpu else value.detach().clone()
-    if not isinstance(value, Tensor | str | bytes):
-        with contextlib.suppress(TypeError):
-            return float(value)
-    raise TypeError(f"{name} must be one number, got {value!r}")
 
 
 def _less(now: Any, before: Any) -> Any:

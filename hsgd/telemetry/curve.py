@@ -1,0 +1,136 @@
+"""One curve for a run, from the rows of all its sites."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from hsgd.telemetry.rounds import Row, mean_of, merged, stretch_of
+
+Values = dict[str, float | None]
+
+
+class Rewind(NamedTuple):
+    """From ``round`` on, the run went on from the model that it had after so many ``steps``."""
+
+    round: int
+    steps: int
+
+
+@dataclass
+class Point:
+    """The run in one round, or in a stretch of merged ones that ends with ``round``.
+
+    Attributes:
+        steps: the run's total after it, as is ``samples``.
+        time: in seconds since 1970, or ``None`` if no site has told.
+        mean: of what the sites have logged, by their shares. Refused sites have none.
+        sites: each site's row.
+        evaluated: what evaluators have logged.
+        is_abandoned: whether a later rewind went back to before it.
+    """
+
+    round: int
+    first_round: int
+    steps: int
+    samples: int
+    time: float | None
+    mean: Values = field(default_factory=dict)
+    sites: dict[str, Row] = field(default_factory=dict)
+    evaluated: Values = field(default_factory=dict)
+    is_abandoned: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all the sites in its mean have published their rows."""
+        rounds = max((row.rounds for row in self.sites.values()), default=1)
+        return sum(row.share for row in self.sites.values()) >= 0.999 * rounds
+
+
+def curve_of(
+    sites: Mapping[str, Sequence[Row]],
+    evaluations: Mapping[str, Sequence[tuple[int, float | None]]] | None = None,
+    rewinds: Iterable[Rewind] = (),
+) -> list[Point]:
+    """Put all sites' rows into the same stretches of rounds, oldest first.
+
+    It finds the rewinds that the rows show. Give it ``rewinds`` for any that no round has followed.
+    """
+    rows = sorted(((row, site) for site in sites for row in sites[site]), key=lambda e: e[0].round)
+    newest = rows[-1][0].round if rows else 0
+    cuts = sorted({*rewinds, *_rewinds_in([row for row, _ in rows])})
+
+    def place(round_: int) -> tuple[tuple[int, int], int]:
+        return stretch_of(round_, newest), bisect.bisect(cuts, round_, key=lambda cut: cut.round)
+
+    grouped: defaultdict[object, defaultdict[str, list[Row]]]
+    grouped = defaultdict(lambda: defaultdict(list))
+    for row, site in rows:
+        grouped[place(row.round)][site].append(row)
+    points = {at: _point(by_site) for at, by_site in grouped.items()}
+    known = list(points.values())
+    for name, pairs in (evaluations or {}).items():
+        for round_, value in pairs:
+            if place(round_) not in points:
+                points[place(round_)] = _point_without_rows(round_, known, cuts)
+            points[place(round_)].evaluated[name] = value
+    for point in points.values():
+        point.is_abandoned = any(c.round > point.round and c.steps < point.steps for c in cuts)
+    return sorted(points.values(), key=lambda point: point.round)
+
+
+def values_of(row: Row) -> Values:
+    """Return what a site has logged, without the weights."""
+    return {name: mean for name, (mean, _) in row.values.items()}
+
+
+def _rewinds_in(rows: Sequence[Row]) -> list[Rewind]:
+    """A row that starts from fewer steps than the round before it ended with follows a rewind."""
+    found = []
+    for row in rows:
+        before = bisect.bisect_left(rows, row.first_round, key=lambda other: other.round)
+        if before and row.start_steps < rows[before - 1].run_steps:
+            found.append(Rewind(rows[before - 1].round + 1, row.start_steps))
+    return found
+
+
+def _point(by_site: Mapping[str, Sequence[Row]]) -> Point:
+    rows = [row for own in by_site.values() for row in own]
+    last = max(rows, key=lambda row: (row.round, -row.time))
+    means = mean_of((row.values for row in rows if row.share), most_names=math.inf)
+    return Point(
+        last.round,
+        min(row.first_round for row in rows),
+        last.run_steps,
+        last.run_samples,
+        last.time,
+        {name: mean for name, (mean, _) in means.items()},
+        {site: _one_row(by_site[site]) for site in sorted(by_site)},
+    )
+
+
+def _one_row(rows: Sequence[Row]) -> Row:
+    """A site's own mean is over its rounds, whatever its share in each."""
+
+    def by_rounds(row: Row) -> Row:
+        return replace(row, values={n: (mean, row.rounds) for n, (mean, _) in row.values.items()})
+
+    left_out = next((row.left_out for row in rows if row.left_out is not None), None)
+    if len(rows) == 1:
+        return rows[0]
+    return replace(functools.reduce(merged, map(by_rounds, rows)), left_out=left_out)
+
+
+def _point_without_rows(round_: int, known: Sequence[Point], cuts: Sequence[Rewind]) -> Point:
+    """Round 0 has no rows, and neither has the round of an order. Neither adds to the totals."""
+    before = [point for point in known if point.round < round_]
+    since = before[-1].round if before else 0
+    if steps := [cut.steps for cut in cuts if since < cut.round <= round_]:
+        before = [point for point in before if point.steps <= steps[-1]]
+    totals = (before[-1].steps, before[-1].samples) if before else (0, 0)
+    return Point(round_, round_, *totals, time=None)
