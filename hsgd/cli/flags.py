@@ -44,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("predict", _predict, "Write a trained model's forecasts, classes or reconstructions."),
         ("check", _check, "Verify rounds and a checkpoint on a cluster, and print its links."),
         ("status", _status, "Show the round and the sites of a run in an object store."),
-        ("report", _report, "Draw the logs of one or more runs on one HTML page."),
+        ("report", _report, "Draw one or more runs on one HTML page, from logs or stores."),
         ("plan", _plan, "Choose levels, from a run's logs or from a cluster's stated figures."),
         ("schedule", _schedule, "Choose each site's hours, by forecasts of carbon or price."),
     ):
@@ -86,15 +86,16 @@ def _check(section: _Section) -> None:
 
 def _report(section: _Section) -> None:
     add = section("runs")
-    add("runs", nargs="+", type=_path, metavar="RUN", help="a run's folder, or one log")
-    add(
-        "-o", "--out", type=_path, help="the page (default: report.html in or beside the first run)"
-    )
+    add("runs", nargs="+", metavar="RUN", help="a store's URL or folder, a run's logs, or one log")
+    add("-o", "--out", type=_path,
+        help="the page (default: report.html, beside logs; for a store, here)")  # fmt: skip
+    add("--tensorboard", type=_path, metavar="FOLDER",
+        help="for its files (default: beside the page, for a run across sites)")  # fmt: skip
 
 
 def _plan(section: _Section) -> None:
     add = section("a run, whose figures the flags below replace")
-    add("run", nargs="?", type=_path, metavar="RUN", help="a folder that a Monitor has written")
+    add("run", nargs="?", metavar="RUN", help="a folder that a Monitor has written, or a store")
 
     add = section("the cluster, with a figure for each tier, innermost first")
     add("--tree", nargs="+", type=_whole(1), metavar="N", help="8 4 is 4 groups of 8 workers")

@@ -14,6 +14,7 @@ from hsgd.schedule.hierarchy import Hierarchy, levels_from_json
 from hsgd.schedule.level import Level
 from hsgd.telemetry.run import RunLog, reading
 
+TRAITS = "inner", "tensors", "matrices", "batch_norm"
 _RECENT_STEPS = 1000
 
 
@@ -27,10 +28,11 @@ def workload_figures(run: RunLog) -> dict[str, Any]:
         if "values" in run.about:
             model = _model(run)
             figures |= {"parameters": model.values, "bytes_each": model.bytes / model.values}
-        traits = "inner", "tensors", "matrices", "batch_norm"
-        figures |= {name: run.about[name] for name in traits if name in run.about}
+        figures |= {name: run.about[name] for name in TRAITS if name in run.about}
         estimate = GradientEstimate()
         for each in (each for each in run.events("divergence") if "noise" in each):
+            if run.about.get("site"):  # Its last level has no meaning without the other sites.
+                break
             if None in (each["noise"], *each["levels"]):
                 raise ValueError(f"{run.name}'s divergence at step {each['step']} is not finite")
             estimate.add(each["levels"], each["noise"])
@@ -51,7 +53,7 @@ def network_of(run: RunLog, bandwidths: list[float] | None) -> Network:
         tiers = [Tier(*each) for each in zip(partitions, speeds, strict=True)]
         network = Network(tiers, default_coding(run.about.get("device", "cpu")))
         for at in range(len(partitions)) if bandwidths is None else ():
-            seconds = _round_seconds(run, hierarchy, at)
+            seconds = round_seconds(run, hierarchy, at)
             if seconds is not None:
                 network = network.matching(_model(run), hierarchy.levels[: at + 1], seconds)
     return network
@@ -75,16 +77,19 @@ def hierarchy_of(run: RunLog) -> Hierarchy:
         raise ValueError(f"{run.name} lacks log.jsonl, in which rank 0 records the levels")
     if not run.events("levels"):
         raise ValueError(f"{run.name} was not logged by a Monitor: state the figures instead")
-    stored = run.events("levels")[-1]["levels"]
+    return hierarchy_from(run.events("levels")[-1]["levels"], run.name)
+
+
+def hierarchy_from(stored: list[dict[str, Any]], name: str) -> Hierarchy:
     # These take next to no time, and a user's code is not in the log.
     without = {"outer_optimizer": None, "eager": False, "aggregate": None}
     if any(each["options"].get("compress") is True for each in stored):
-        raise ValueError(f"{run.name} has a user's codec, of unknown size: give --tree")
+        raise ValueError(f"{name} has a user's codec, of unknown size: give --tree")
     plain = [each | {"options": each["options"] | without} for each in stored]
     return Hierarchy(levels_from_json(plain), sum(map(len, stored[-1]["groups"])))
 
 
-def _round_seconds(run: RunLog, hierarchy: Hierarchy, at: int) -> float | None:
+def round_seconds(run: RunLog, hierarchy: Hierarchy, at: int) -> float | None:
     """``None`` for an inner level that is never the outermost due, and so is taken to be free."""
     level, changes = hierarchy.levels[at], run.events("levels")
     kinds = [[(e["groups"], e["options"]) for e in each["levels"]] for each in changes]

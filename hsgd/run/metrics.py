@@ -15,9 +15,10 @@ from hsgd.comm.store.history import read_record
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError, require_int
 from hsgd.telemetry import stored
-from hsgd.telemetry.curve import Point, curve_of, values_of
+from hsgd.telemetry.curve import Point, curve_of, divergence_in, values_of
 from hsgd.telemetry.logged import one_number
 from hsgd.telemetry.rounds import LONGEST_NAME, MOST_NAMES, storable, stretch_of
+from hsgd.telemetry.sites_run import SitesRun
 from hsgd.telemetry.stored import Evaluations
 
 #: ``latest`` looks so far back for a round that all of its sites have published.
@@ -29,7 +30,7 @@ def metrics(store: Store, run: RunSpec) -> list[dict[str, Any]]:
 
     docs/monitoring.md describes the entries. They are oldest first, and hold only JSON's values.
     """
-    return [_entry(point) for point in _points(store, run, None)]
+    return [_entry(point) for point in whole_run(store, run).points]
 
 
 def latest(
@@ -39,7 +40,9 @@ def latest(
 
     It makes one listing, and one request for each site, or for each of these ``sites``.
     """
-    points = [point for point in _points(store, run, sites) if not point.is_abandoned]
+    points = [
+        point for point in whole_run(store, run, sites=sites).points if not point.is_abandoned
+    ]
     # Sites publish at their own times, and the mean of only some would jump.
     complete = [point for point in points[-_RECENT_POINTS:] if point.is_complete]
     found: dict[str, dict[str, dict[str, Any]]] = {"mean": {}, "evaluated": {}}
@@ -76,9 +79,13 @@ def log(store: Store, run: RunSpec, round_: int, /, **values: Any) -> None:
     raise SyncError(f"the store has not kept these figures after {store.timeout:g} s of trying")
 
 
-def _points(store: Store, run: RunSpec, sites: Collection[str] | None) -> list[Point]:
+def whole_run(
+    store: Store, run: RunSpec, name: str = "", sites: Collection[str] | None = None
+) -> SitesRun:
+    """Read all that was published, as a report or a plan needs it."""
     published, evaluations = stored.read_all(store, run.id, sites)
-    return curve_of({site: each.rows for site, each in published.items()}, evaluations.values)
+    points = curve_of({site: each.rows for site, each in published.items()}, evaluations.values)
+    return SitesRun(name, points, {site: each.about for site, each in published.items()})
 
 
 def _entry(point: Point) -> dict[str, Any]:
@@ -104,6 +111,7 @@ def _entry(point: Point) -> dict[str, Any]:
         "mean": point.mean,
         "sites": {site: values_of(row) for site, row in point.sites.items()},
         "evaluated": point.evaluated,
+        "divergence": divergence_in(point),
         "work": work,
     }
 

@@ -32,7 +32,7 @@ def attendance_of(run: RunLog) -> Attendance | None:
     records = [by_round[number] for number in sorted(by_round)]
     if not records:
         return None
-    rounds = np.array([each["round"] for each in records])
+    rounds = np.array([each["round"] + 1 for each in records])  # as users count them
     gaps = np.diff([each["seconds"] for each in records])
     limit = max(_LATE_SHARE * np.median(gaps) if len(gaps) else 0, _LEAST_LATE)
     sites = sorted({site for each in records for site in (*each["lateness"], *each["refused"])})

@@ -1,4 +1,4 @@
-"""The report's pictures, as SVG. No text from a log goes into them."""
+"""The report's pictures, as SVG. No text from a log goes into them but valid names of sites."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ RUN_COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", 
 PHASE_COLOURS = "#009E73", "#E69F00", "#CC79A7", "#0072B2"
 LEVEL_COLOURS = "#222222", "#999999", "#8C510A"
 SITE_COLOURS = "#009E73", "#E69F00", "#DDDDDD"
+SPENT_COLOURS = "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#0072B2"
+_GREY = "#B5B5B5"
+#: Charts of sites share their time axis, and so their margins.
+_WIDTH, _LEFT, _RIGHT = 10.8, 0.13, 0.99
 _DASHES = "-", "--", ":"
 
 
@@ -25,8 +29,12 @@ def lines(
     x_label: str,
     logarithmic: bool = False,
     levels: Sequence[float] = (),
+    grey: Sequence[tuple[Any, Any]] = (),
 ) -> bytes:
-    """Each curve is a run's number, and its x and y. ``levels`` are drawn across."""
+    """Each curve is a run's number, and its x and y. ``levels`` are drawn across.
+
+    The ``grey`` curves do not widen the range of values, since they may have diverged.
+    """
     figure = Figure(figsize=(5.2, 2.9), layout="constrained")
     axes = figure.subplots()
     for run, x, y in curves:
@@ -36,12 +44,54 @@ def lines(
         axes.plot(x[known], y[known], marker="o" if known.sum() < 40 else "", ms=3, **style)
     for level, colour_of_level in zip(levels, LEVEL_COLOURS, strict=False):
         axes.axhline(level, color=colour_of_level, linestyle="--", linewidth=1.2)
-    values = np.concatenate([y[np.abs(y) < 1e100] for _, _, y in curves])
-    if logarithmic and len(values) and 0 < 20 * values.min() < values.max():
-        axes.set_yscale("log")
+    if logarithmic:
+        _choose_scale(axes, [y for _, _, y in curves])
+    if any(np.isfinite(y).any() for _, _, y in curves):
+        axes.set_ylim(axes.get_ylim() if grey else None, auto=not grey)
+    for x, y in grey:
+        axes.plot(x, np.clip(y, -1e100, 1e100), color=_GREY, marker=".", ms=3, zorder=1)
     axes.set_xlabel(x_label)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+    return _svg(figure)
+
+
+def site_lines(
+    curves: Sequence[tuple[Any, Any]], end: float, x_label: str, is_coloured: bool
+) -> bytes:
+    """A curve for each site, which breaks at NaN. Many sites share one faint colour."""
+    figure, axes = _time_chart(2.8, end, x_label)
+    for at, (x, y) in enumerate(curves):
+        style: Any = {"color": RUN_COLOURS[at * is_coloured], "alpha": 1 if is_coloured else 0.35}
+        shown = np.where(np.abs(y) < 1e100, y, np.nan)
+        axes.plot(x, shown, marker="." if len(x) < 40 else "", linewidth=1.1, **style)
+    _choose_scale(axes, [y for _, y in curves])
+    axes.grid(alpha=0.25)
+    return _svg(figure)
+
+
+def site_timeline(
+    labels: Sequence[str],
+    shares: Table,
+    end: float,
+    x_label: str,
+    crosses: Sequence[tuple[float, int]],
+) -> bytes:
+    """``shares`` are by site, stretch of time and kind. ``crosses`` are times and sites' rows."""
+    figure, axes = _time_chart(
+        0.6 + (0.36 if len(labels) < 12 else 0.22) * len(labels), end, x_label
+    )
+    edges = np.linspace(0, end, shares.shape[1] + 1)
+    for row, top in enumerate(0.86 * shares.cumsum(2)):
+        base = row + 0.43
+        for kind, colour in reversed(list(enumerate(SPENT_COLOURS))):
+            if shares[row, :, kind].any():
+                axes.stairs(base - top[:, kind], edges, baseline=base, fill=True, color=colour)
+    axes.plot(*np.reshape(crosses, (-1, 2)).T, "x", color="black", clip_on=False)
+    axes.set_yticks(range(len(labels)), labels, fontsize=min(10, 150 / max(map(len, labels))))
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
     return _svg(figure)
 
 
@@ -80,6 +130,21 @@ def attendance(rounds: tuple[int, int], states: Any) -> bytes:
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
     return _svg(figure)
+
+
+def _time_chart(height: float, end: float, x_label: str) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(_WIDTH, height))
+    figure.subplots_adjust(left=_LEFT, right=_RIGHT, bottom=0.5 / height, top=1 - 0.1 / height)
+    axes = figure.subplots()
+    axes.set(xlim=(0, end), xlabel=x_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _choose_scale(axes: Any, curves: Sequence[Any]) -> None:
+    values = np.concatenate([y[np.abs(y) < 1e100] for y in curves])
+    if len(values) and 0 < 20 * values.min() < values.max():
+        axes.set_yscale("log")
 
 
 def _svg(figure: Figure) -> bytes:

@@ -8,11 +8,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hsgd.telemetry.rounds import Row, mean_of, merged, stretch_of
-
-Values = dict[str, float | None]
+from hsgd.telemetry.rounds import Row, Values, mean_of, merged, stretch_of
 
 
 class Rewind(NamedTuple):
@@ -22,7 +20,7 @@ class Rewind(NamedTuple):
     steps: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Point:
     """The run in one round, or in a stretch of merged ones that ends with ``round``.
 
@@ -87,6 +85,20 @@ def curve_of(
 def values_of(row: Row) -> Values:
     """Return what a site has logged, without the weights."""
     return {name: mean for name, (mean, _) in row.values.items()}
+
+
+def divergence_in(point: Point) -> dict[str, Any] | None:
+    """Return the ``step``, ``upward`` and ``downward`` of a point's last measurement, if any."""
+    found = [(row.divergence, row.share) for row in point.sites.values() if row.divergence]
+    if not found:
+        return None
+    step = max(measured.step for measured, _ in found)
+    means = mean_of(
+        {"upward": (e.levels[-1], share), "downward": (sum(filter(None, e.levels[:-1])), share)}
+        for e, share in found
+        if e.step == step
+    )
+    return {"step": step} | {name: mean for name, (mean, _) in means.items()}
 
 
 def _rewinds_in(rows: Sequence[Row]) -> list[Rewind]:

@@ -7,7 +7,7 @@ import json
 import math
 import socket
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from hsgd.replica.traits import traits_of
 from hsgd.schedule.hierarchy import Hierarchy
 from hsgd.schedule.level import Level
 from hsgd.telemetry.log import RunLog, log_name
+from hsgd.telemetry.rounds import Row
 from hsgd.telemetry.steps import PHASES
 
 #: Formatting these is several times as fast as ``json.dumps``.
@@ -94,6 +95,10 @@ class Journal:
         if self._leads:
             split = {"upward": found.upward, "downward": found.downward}
             self.write("divergence", **split, **asdict(found), noise=sample.noise)
+
+    def write_rounds(self, rows: Iterable[Row]) -> None:
+        for row in {row.round: row for row in rows}.values() if self._directory else ():
+            self.write("round", row=asdict(row))
 
     def write_levels(self, step: int, levels: Sequence[Level], reason: str | None) -> None:
         if self._leads:

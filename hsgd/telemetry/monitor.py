@@ -87,6 +87,9 @@ class Monitor(Observer):
         neighbours = _ranks_on_this_machine(run)
         self._meter = energy.find_meter(device, watts, neighbours, lambda: run.stopwatch.paused)
         about = {"energy": self._meter and self._meter.source, "carbon_intensity": carbon_intensity}
+        if self._publisher is not None:
+            about["run"] = self._publisher.site.run_id
+            self._publisher.fresh.clear()
         folder = None if directory is None else Path(directory).expanduser()
         self.journal = Journal(run, folder, tensorboard, about)
         self._autopilot, self._decisions_seen = optimizer.autopilot, 0
@@ -220,6 +223,10 @@ class Monitor(Observer):
         while self._sampler is not None and self._sampler.fresh:
             self.sample = self._sampler.fresh.pop(0)
             self.journal.write_divergence(self.sample)
+        if self._publisher is not None:
+            self._publisher.take_late()
+            self.journal.write_rounds(self._publisher.fresh)
+            self._publisher.fresh.clear()
         if self._totals[0]:
             self._note_levels()
 

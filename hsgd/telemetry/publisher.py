@@ -7,6 +7,7 @@ import statistics
 import time
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +60,7 @@ class Publisher(Observer):
         if self.site.member is not None:
             self._uploader = Uploader(self.site.store, self.site.run_id, exchange.name)
         self._heard: list[Record] = []
+        self._absent: Mapping[str, str] = {}
         self._offered: _Work | None = None
         self._last: tuple[Row, _Work] | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -114,14 +116,15 @@ class Publisher(Observer):
             self._uploader.flush(min(self.site.store.timeout, _SECONDS_TO_FINISH))
 
     def take_late(self) -> None:
-        """Add what this rank has logged since its last round, without the other ranks. Local."""
-        self._add_late(self.logged.take_late(self._weight))
+        """On the first rank, add its late figures now. The others' follow at the next round."""
+        if self._uploader is not None:
+            self._add_late(self.logged.take_late(self._weight))
 
     def close(self) -> None:
         """Write what is pending, and release the thread and the connections. Local."""
         self._ranks.close()
+        self.take_late()
         if self._uploader is not None:
-            self.take_late()
             self._uploader.close(_SECONDS_TO_CLOSE)
 
     def _pool(self) -> None:
@@ -165,12 +168,17 @@ class Publisher(Observer):
             if is_in or self.site.settings.name in record.refused:
                 work, self._offered = self._offered or _Work(), None
                 self._publish(self._row_of(record, work), work, is_new=True)
+            self._absent = record.absent
 
     def _row_of(self, record: Record, work: _Work) -> Row:
         from hsgd.comm.store.totals import shares_of, totals_after
 
         name, parts, totals = self.site.settings.name, record.parts, totals_after(record)
         busy = {part.site: part.turn_steps * part.step_seconds for part in parts}
+        waits = {"ahead": max(busy.values()) - busy[name]} if name in busy else {}
+        if gone := sorted(record.absent.keys() - self._absent.keys() - {name}):
+            grace = self.site.settings.grace.total_seconds()
+            waits["absent"] = min(grace, work.seconds.get("round", 0.0))
         row = Row(
             round=record.round + 1,
             first_round=record.round + 1,
@@ -181,8 +189,8 @@ class Publisher(Observer):
             sent=self.site.store.tally["sent"] - self._sent,
             left_out=record.refused.get(name),
             sites=len(parts),
-            slowest=max(busy, key=busy.__getitem__, default=None),
-            seconds=work.seconds,
+            slowest=gone[0] if gone else max(busy, key=busy.__getitem__, default=None),
+            seconds=sums([work.seconds, waits]),
             divergence=self.divergence,
         )
         self._sent, self.divergence = self._sent + row.sent, None
@@ -193,7 +201,6 @@ class Publisher(Observer):
             steps=own.new_steps,
             samples=sum(stop - start for each in own.trained.values() for start, stop in each),
             share=shares_of(parts)[parts.index(own)],
-            seconds=sums([work.seconds, {"ahead": max(busy.values()) - busy[name]}]),
         )
 
     def _publish(self, row: Row, work: _Work, is_new: bool) -> None:

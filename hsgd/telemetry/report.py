@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from hsgd.schedule.numbers import duration
-from hsgd.telemetry import charts, energy, verdict
+from hsgd.telemetry import charts, energy, sites_report, verdict
 from hsgd.telemetry.attendance import attendance_of
 from hsgd.telemetry.findings import Totals, binned, pauses, stragglers, totals_of, training_bytes
 from hsgd.telemetry.log import Record
 from hsgd.telemetry.markup import (
     HEAD,
+    NONE,
     Html,
     escaped,
     image,
@@ -25,41 +26,70 @@ from hsgd.telemetry.markup import (
     tag,
 )
 from hsgd.telemetry.run import RunLog, reading
+from hsgd.telemetry.sites_run import SitesRun
 from hsgd.telemetry.verdict import Advice, amount
 
 _PHASES = "computing", "waiting for data", "waiting for peers", "communicating"
 _MOST_CURVES, _MOST_WORKERS, _MOST_CHANGES = 12, 32, 40
-_NONE = "\N{EN DASH}"
 
 
-def render(runs: Sequence[RunLog], advise: Callable[[RunLog], Advice] = lambda _: Advice()) -> str:
+def render(
+    runs: Sequence[RunLog | SitesRun],
+    advise: Callable[[RunLog | SitesRun], Advice] = lambda _: Advice(),
+) -> str:
+    across = [run for run in runs if isinstance(run, SitesRun)]
+    logs = [run for run in runs if isinstance(run, RunLog)]
     with reading(" or ".join(run.name for run in runs)):
         title = f"hsgd report: {', '.join(run.name for run in runs)}"
         parts = [HEAD, tag("title", title), tag("h1", title)]
-        for number, run in enumerate(runs):
+        for number, run in (*enumerate(across), *enumerate(logs)):
             heading = tag("h3", _named(number, run)) if len(runs) > 1 else ""
             parts.append(f'<div class="verdict">{heading}{_verdict(run, advise(run))}</div>')
-        parts += [*_overview(runs), *_curves(runs)]
-        for number, run in enumerate(runs):
-            parts += [tag("h2", _named(number, run)), *_workers(run), *_sites(run), *_pauses(run)]
-            parts += _changes(run)
+        parts += _across_sites(across) if across else ()
+        parts += [*_overview(logs), *_curves(logs)] if logs else ()
+        for number, log in enumerate(logs):
+            parts += [tag("h2", _named(number, log)), *_workers(log), *_sites(log), *_pauses(log)]
+            parts += _changes(log)
     return "\n".join(parts) + "\n</html>\n"
 
 
-def _verdict(run: RunLog, advice: Advice) -> str:
-    totals = totals_of(run)
-    limit, evidence = verdict.limit(run, totals)
-    finding = Html(f"{tag('b', limit)} {escaped(evidence)}")
-    lines = [finding, verdict.saving(run, totals, advice), advice.text]
+def _verdict(run: RunLog | SitesRun, advice: Advice) -> str:
+    whole, saving = verdict.seen_across_sites(run), ""
+    if isinstance(run, RunLog):
+        totals = totals_of(run)
+        (limit, evidence), saving = verdict.limit(run, totals), verdict.saving(run, totals, advice)
+    if whole is not None:
+        limit, evidence = verdict.limit_across(whole)
+    lines = [Html(f"{tag('b', limit)} {escaped(evidence)}"), saving, advice.text]
     code = tag("pre", advice.code) if advice.code else ""
     return "".join(tag("p", each) for each in lines if each) + code
 
 
+def _across_sites(runs: Sequence[SitesRun]) -> Iterator[str]:
+    yield tag("h2", "Training across sites")
+    if len(runs) > 1:
+        yield legend(_named(number, run) for number, run in enumerate(runs))
+    yield from sites_report.curves(runs)
+    yield _side_by_side(runs, [sites_report.facts(run) for run in runs])
+    for run in runs:
+        yield tag("h2", "Sites" + f" of {run.name}" * (len(runs) > 1))
+        yield from (*sites_report.sites(run), *sites_report.history(run))
+        for site, log in run.logs.items():
+            own = [*_overview([log]), *_workers(log), *_pauses(log), *_changes(log)]
+            summary = tag("summary", f"The workers of site {site}")
+            yield f"<details>{summary}{''.join(own)}</details>"
+
+
+def _side_by_side(runs: Sequence[RunLog | SitesRun], columns: list[dict[str, str]]) -> str:
+    names = dict.fromkeys(name for each in sorted(columns, key=len)[::-1] for name in each)
+    rows = ([name, *(facts.get(name, NONE) for facts in columns)] for name in names)
+    return table(["", *(_named(number, run) for number, run in enumerate(runs))], rows)
+
+
 def _overview(runs: Sequence[RunLog]) -> Iterator[str]:
     columns = [_facts(run, totals_of(run)) for run in runs]
-    names = dict.fromkeys(name for each in sorted(columns, key=len)[::-1] for name in each)
-    rows = ([name, *(facts.get(name, _NONE) for facts in columns)] for name in names)
-    yield table(["", *(_named(number, run) for number, run in enumerate(runs))], rows)
+    names = {name for facts in columns for name in facts}
+    yield _side_by_side(runs, columns)
     meanings = {
         "traffic, level 0": "Level 0 is the innermost.",
         "useful FLOPs": "Useful FLOPs are those of matrix products, convolutions and attention, in "
@@ -75,7 +105,7 @@ def _facts(run: RunLog, totals: Totals) -> dict[str, str]:
     guessed = " (estimate)" if energy.ESTIMATE in totals.energy_sources else ""
     source = "estimate from a stated wattage" if guessed else " and ".join(totals.energy_sources)
     flags = run.about.get("flags", {})
-    facts = {"workers": str(run.about.get("workers") or flags.get("workers", _NONE))}
+    facts = {"workers": str(run.about.get("workers") or flags.get("workers", NONE))}
     for each in run.events("levels")[-1:]:
         facts["last levels"] = _levels(each)
     facts |= {"steps": f"{totals.steps:,}", "seconds": f"{totals.seconds:,.1f}"}
@@ -173,7 +203,7 @@ def _workers(run: RunLog) -> Iterator[str]:
     yield legend(swatch(*each) for each in zip(charts.PHASE_COLOURS, _PHASES, strict=True))
     yield image("utilisation timeline", charts.timeline(shown, phases, max(last, 1), set(named)))
     rows = (
-        [w, workers[w].about.get("host", _NONE), f"{len(workers[w].steps):,}"]
+        [w, workers[w].about.get("host", NONE), f"{len(workers[w].steps):,}"]
         + [f"{1e3 * seconds:,.2f}" for seconds in workers[w].steps[:, 2:].mean(0)]
         for w in shown
     )
@@ -206,7 +236,7 @@ def _changes(run: RunLog) -> Iterator[str]:
     if len(changes) > 1:
         latest = f": the last {_MOST_CHANGES}" if len(changes) > _MOST_CHANGES else ""
         yield tag("h3", f"Changes of levels{latest}")
-        rows = ([e["step"], _levels(e), e["reason"] or _NONE] for e in changes[-_MOST_CHANGES:])
+        rows = ([e["step"], _levels(e), e["reason"] or NONE] for e in changes[-_MOST_CHANGES:])
         yield table(["step", "levels", "why"], rows)
 
 
@@ -224,5 +254,5 @@ def _title(curve: str, *runs: RunLog) -> str:
     return f"held-out {' or '.join(sorted(metrics))}" if curve == "held out" and metrics else curve
 
 
-def _named(number: int, run: RunLog) -> Html:
+def _named(number: int, run: RunLog | SitesRun) -> Html:
     return swatch(charts.RUN_COLOURS[number % len(charts.RUN_COLOURS)], run.name)

@@ -9,6 +9,7 @@ from itertools import groupby
 
 #: By name, a mean and the weight behind it. The mean is ``None`` if no value was finite.
 Means = dict[str, tuple[float | None, float]]
+Values = dict[str, float | None]
 
 MOST_NAMES, LONGEST_NAME = 32, 100
 #: A stretch of merged rounds is this many times as far from either end of the run as it is long.
@@ -28,6 +29,10 @@ class Measured:
     levels: list[float | None]
     noise: float
 
+    def __post_init__(self) -> None:
+        if not self.levels:
+            raise ValueError("a divergence has no levels")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
@@ -42,7 +47,7 @@ class Row:
         share: the sum of its shares in these rounds' means.
         left_out: why the rounds refused its part, if they did.
         sites: how many sites the last round had.
-        slowest: the one among those whose turn took longest.
+        slowest: the site that it waited for longest, as far as its record shows.
         seconds: where its time went. docs/monitoring.md lists the names.
         values: what it has logged.
     """

@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hsgd.schedule.numbers import duration
-from hsgd.telemetry.findings import Totals, stragglers
+from hsgd.telemetry.findings import Totals, stragglers, totals_of
 from hsgd.telemetry.run import RunLog
+from hsgd.telemetry.site_time import Spent, slow_sites, spent_by_site, total
+from hsgd.telemetry.sites_run import SitesRun, from_logs, has_rounds
 
 #: Below this share of the time, nothing but computing counts as the limit.
 _WORTH_NAMING = 0.1
 LINK, STRAGGLER, DATA, COMPUTE = "the link", "a straggler", "its data loading", "computing"
+SITES, INSIDE = "waiting for other sites", "the rounds inside its sites"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,58 @@ class Advice:
     code: str = ""
     #: What the run's steps would have taken with an all-reduce in each, by the planner.
     all_reduce_seconds: float | None = None
+
+
+def seen_across_sites(run: RunLog | SitesRun) -> SitesRun | None:
+    """Return the run across sites to judge by, unless a log's own workers are the better guide."""
+    if isinstance(run, SitesRun):
+        return run
+    if not has_rounds(run):
+        return None
+    whole = from_logs(run.name, [run])
+    has_straggler = stragglers(run) and cause(run, totals_of(run)) == STRAGGLER
+    return None if has_straggler else whole
+
+
+def cause_across(run: SitesRun) -> str | None:
+    """Name what limits a run across sites, by the time of all sites together."""
+    if not sum(spent := _shares(run)):
+        return None
+    shares = {DATA: spent.data, INSIDE: spent.inside, SITES: spent.waiting, LINK: spent.link}
+    worst = max(shares, key=shares.__getitem__)
+    return worst if shares[worst] >= _WORTH_NAMING else COMPUTE
+
+
+def limit_across(run: SitesRun) -> tuple[str, str]:
+    """A heading, and the evidence."""
+    if (found := cause_across(run)) is None:
+        return "No round has been timed yet.", ""
+    spent, by_site = _shares(run), spent_by_site(run.points)
+    who = "Its sites spend" if len(by_site) > 1 else f"Site {run.sites[0]} spends"
+    evidence = (
+        f"{who} {spent.compute:.0%} of the time computing, {spent.waiting:.0%} waiting for other "
+        f"sites, and {spent.link:.0%} on the link"
+    )
+    if found in (DATA, INSIDE):
+        kind = "data" if found == DATA else "inside"
+        worst = max(by_site, key=lambda site: getattr(by_site[site].shares(), kind))
+        evidence += f". {getattr(spent, kind):.0%} goes to {found}, most of all at site {worst}"
+    elif found == SITES and (slow := slowest(run)):
+        found = "a slow site" if len(slow) == 1 else "slow sites"
+        evidence += f". Most of the waiting is for {' and '.join(f'site {name}' for name in slow)}"
+    elif found == SITES:
+        evidence += ". No site is the last one throughout"
+    return f"This run is limited by {found}.", f"{evidence}."
+
+
+def slowest(run: SitesRun) -> list[str]:
+    """Name the few sites that the others have mostly waited for, if there are such."""
+    sites = max((row.sites for point in run.points for row in point.sites.values()), default=1)
+    return slow_sites(run.points, sites)
+
+
+def _shares(run: SitesRun) -> Spent:
+    return total(spent_by_site(run.points).values()).shares()
 
 
 def cause(run: RunLog, totals: Totals) -> str | None:
@@ -47,8 +102,7 @@ def limit(run: RunLog, totals: Totals) -> tuple[str, str]:
     elif found == DATA:
         evidence += f", and wait {data:.0%} for batches"
     elif found == LINK:
-        others = ", waiting for other sites included" if run.events("sites") else ""
-        evidence += f", and spend {link + peers:.0%} in rounds{others}"
+        evidence += f", and spend {link + peers:.0%} in rounds"
     elif peers >= _WORTH_NAMING:
         evidence += f", and wait {peers:.0%} for each other, with none slower than the rest"
     return f"This run is limited by {found}.", f"{evidence}."

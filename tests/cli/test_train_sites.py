@@ -14,6 +14,7 @@ from hsgd.cli.main import main
 from hsgd.cli.progress import Progress
 from hsgd.telemetry.log import read_log
 from tests.commands import HSGD, output_of, started
+from tests.telemetry.logging_sites import entries
 
 FLAGS = "--workers=1 --dim=16 --heads=2 --depth=1 --window=1 --patch=1 -I2 -G4 --lr=0.02 --keep=20"
 
@@ -181,3 +182,12 @@ def test_a_site_that_returns_with_no_disk_does_not_start_its_draws_over():
         return {float(next(batches)[0]) for _ in range(40)}
 
     assert len(draws(0) | draws(0) | draws(20)) == 80
+
+
+def test_its_loss_and_score_reach_the_store(trained):
+    found = {entry["steps"]: entry["mean"] for entry in entries(trained / "store")}
+    logged = {each["step"]: each["loss"] for each in events(trained / "a", "training")}
+    assert [found[step]["loss"] for step in (4, 8, 96)] == pytest.approx(
+        [logged[step] for step in (4, 8, 96)], rel=1e-4
+    )
+    assert found[100]["held-out accuracy"] == events(trained / "a", "summary")[-1]["value"]

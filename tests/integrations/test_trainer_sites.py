@@ -22,6 +22,7 @@ from tests.integrations.site_jobs import (
     with_trainer,
 )
 from tests.integrations.trainer_jobs import fit
+from tests.telemetry.logging_sites import entries
 
 each_trainer = pytest.mark.parametrize("trainer", [with_lightning, with_accelerate, with_trainer])
 
@@ -243,3 +244,14 @@ def test_lightning_counts_each_optimizers_steps_of_the_run(single, tmp_path):
     hsgd.Run(tmp_path / "store").reopen()
     (job,) = single(replace(job, max_steps=15).run, lightning_with_two_optimizers)
     assert job.counts == [20, 22, 24, 26, 28] and job.count == 30
+
+
+@pytest.mark.slow
+@each_trainer
+def test_the_training_loss_reaches_the_store_unasked(pair, tmp_path, trainer):
+    """Half of the samples are 0 and half are 4, so the loss is 4 while the weight is 0."""
+    job = Job(tmp_path, data=[0, 4] * 40, order=list(range(80)), max_steps=10, accumulate=2)
+    weights = [done.weight for done in pair(job.run, trainer)]
+    first = entries(tmp_path / "store")[0]
+    assert first["steps"] == 5 and 0 < weights[0] < 0.2
+    assert 3.8 < first["mean"]["loss"] < 4

@@ -104,7 +104,7 @@ def test_a_paused_site_holds_nobody_up_and_catches_up(tmp_path, overlap):
         assert torch.equal(*at_once(first, second)) and b.optimizer.steps == 30
         monitor.close()
     assert main(["report", str(tmp_path / "log")]) == 0
-    assert "left in round 1; joined in round 1" in (tmp_path / "log" / "report.html").read_text()
+    assert "left in round 2; joined in round 1" in (tmp_path / "log" / "report.html").read_text()
 
 
 def a_site_of_two(store):

@@ -75,6 +75,7 @@ def logs_its_rank(group, store):
     site.optimizer.close()
 
 
+@pytest.mark.slow
 def test_a_sites_figure_is_the_mean_over_its_workers(ranks, tmp_path):
     ranks(2, logs_its_rank, tmp_path)
     second = (4 + 5 + 6 + 3 * (104 + 105)) / (3 + 3 * 2)
