@@ -220,7 +220,8 @@ class Training:
         lines += [f"  {name}: {score:.4f}" for name, score in scores.items() if name != "model"]
         if self.monitor.sample is not None:
             last = self.monitor.sample.divergence
-            split = f"upward {last.upward:.3g}, downward {last.downward:.3g}"
+            upward = "not measured" if math.isnan(last.upward) else f"{last.upward:.3g}"
+            split = f"upward {upward}, downward {last.downward:.3g}"
             lines.append(f"Gradient divergence at step {last.step}: {split}")
         for step, chosen, _ in (
             self.optimizer.autopilot.decisions if self.optimizer.autopilot else ()

@@ -15,7 +15,7 @@ from hsgd.divergence.vectors import sketched
 from hsgd.engine.observers import ObservedRun, Observer
 from hsgd.replica.base import Shard
 
-_SKETCH_SIZE = 1021
+SKETCH_SIZE = 1021
 #: Counted from a global round: the step at the common point, and the two that show the noise. The
 #: second step would not do: its gradient largely undoes the first.
 _SAMPLED_STEPS = 1, 3, 4
@@ -60,7 +60,7 @@ class DivergenceSampler(Observer):
         if not finished and self._since is not None:
             seed = self._run.seed, self._since
             gradients = self._run.replicas.gradients()
-            self._sketches.append(sketched(gradients, _SKETCH_SIZE, seed, grad_scale, copy=True))
+            self._sketches.append(sketched(gradients, SKETCH_SIZE, seed, grad_scale, copy=True))
 
     def on_global_round(self, *, finished: bool) -> None:
         steps = self._run.steps
@@ -68,7 +68,7 @@ class DivergenceSampler(Observer):
             self._compare(self._since)
             self._next = self._since + min(self.every, _GROWTH * (steps - self._first))
             self._since, self._sketches = None, []
-        if self._since is None and steps >= self._next:
+        if self._since is None and self._is_due():
             self._since = steps
 
     def on_jump(self) -> None:
@@ -78,14 +78,20 @@ class DivergenceSampler(Observer):
 
     def _start_over(self) -> None:
         self._first = self._next = self._run.steps
-        self._since = self._first if self._run.at_common_point else None
+        self._since = self._first if self._run.at_common_point and self._is_due() else None
         self._sketches = []
+
+    def _is_due(self) -> bool:
+        return self._run.steps >= self._next
+
+    def _take(self, sample: Sample) -> None:
+        self.fresh.append(sample)
 
     def _compare(self, step: int) -> None:
         own = self._sketches if len(self._sketches) == len(_SAMPLED_STEPS) else None
-        found = measure(self._run, Operation.DIVERGENCE, own, layout=_SKETCH_SIZE)
+        found = measure(self._run, Operation.DIVERGENCE, own, layout=SKETCH_SIZE)
         if found is None or found.noise_variance is None:
             return
         if math.isfinite(found.total + found.noise_variance):  # else a GradScaler overflowed
             raw = replace(found, step=step, noise_variance=None)
-            self.fresh.append(Sample(raw, found.noise_variance))
+            self._take(Sample(raw, found.noise_variance))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ class Divergence:
 
     @property
     def upward(self) -> float:
-        """Between the outermost level's children."""
+        """Between the outermost level's children. Between sites, it is NaN where not measured."""
         return self.levels[-1]
 
     @property
@@ -44,6 +44,11 @@ class Divergence:
     def total(self) -> float:
         """Between each worker and the global mean."""
         return self.upward + self.downward
+
+    def with_upward(self, upward: float) -> Divergence:
+        """Replace the last level's figure, which a site cannot measure by itself."""
+        levels, groups = (*self.levels[:-1], upward), (*self.groups[:-1], (upward,))
+        return replace(self, levels=levels, groups=groups)
 
 
 def summarise(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,9 @@ class GradientSnapshot:
 class DivergenceTracker(Observer):
     """Upward and downward divergence, as in Wang et al. (AAAI 2022). Never changes training.
 
+    Across sites, only ``automatic`` can compare the sites, and ``history`` is two rounds late.
+    A measurement on demand covers this site's workers: its ``upward`` is NaN, and it warns.
+
     Args:
         optimizer: an ``HSGD`` or a ``Simulator``.
         automatic: append to ``history`` at the first step after each global round, where all
@@ -58,7 +62,7 @@ class DivergenceTracker(Observer):
         sketch: bool | int = False,
         noise_variance: float | None = None,
     ) -> None:
-        self._run = front_end_of(optimizer).run
+        self._run = run = front_end_of(optimizer).run
         if noise_variance is not None:
             require_not_negative("noise_variance", noise_variance)
         if isinstance(sketch, bool):
@@ -67,8 +71,14 @@ class DivergenceTracker(Observer):
             self._sketch_size = require_int("sketch", sketch, 1)
         self.noise_variance = noise_variance
         self.history: list[Divergence] = []
+        self._comparison = None
+        if automatic and run.site_name is not None:
+            from hsgd.divergence.across import SiteComparison  # This needs the sites extra.
+
+            self._comparison = SiteComparison(run, 1, run.context.elastic.standing)
+            run.observers.append(self._comparison)
         if automatic:
-            self._run.observers.append(self)
+            run.observers.append(self)
 
     def measure(self, paired_with: GradientSnapshot | None = None) -> Divergence:
         """The divergence of the current gradients. Collective.
@@ -93,8 +103,8 @@ class DivergenceTracker(Observer):
 
     def close(self) -> None:
         """End automatic recording. Call it on every worker at the same step."""
-        if self in self._run.observers:
-            self._run.observers.remove(self)
+        observers = self._run.observers
+        observers[:] = [other for other in observers if other not in (self, self._comparison)]
 
     @property
     def wants_gradients(self) -> bool:
@@ -103,8 +113,12 @@ class DivergenceTracker(Observer):
     def on_gradients(self, *, finished: bool, grad_scale: Tensor | None) -> None:
         samples, noise = [self._run.replicas.gradients()], self.noise_variance
         found = self._measure(Operation.DIVERGENCE, samples, noise, grad_scale, finished)
-        if found is not None and math.isfinite(found.total):  # else a GradScaler skips this step
+        if found is None or not math.isfinite(found.total):  # A GradScaler skips this step.
+            return
+        if self._comparison is None:
             self.history.append(found)
+        else:
+            self._comparison.complete(found, self.history.append)
 
     def _measure(
         self,
@@ -125,4 +139,12 @@ class DivergenceTracker(Observer):
         if found is None:
             message = "divergence cannot be measured while a worker is in finish()"
             raise SyncError(message, step=self._run.steps)
-        return found
+        if self._run.site_name is None:
+            return found
+        warnings.warn(
+            "this measures only this site's workers, so upward is NaN. Between sites, a Monitor or "
+            "DivergenceTracker(automatic=True) on each site measures it",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return found.with_upward(math.nan)

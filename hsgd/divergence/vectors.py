@@ -40,7 +40,7 @@ def sketched(
     for spread_over in dict.fromkeys(shard.spread_over for shard in shards):
         tensors = [shard.values for shard in shards if shard.spread_over == spread_over]
         if 0 < size < sum(tensor[0].numel() for tensor in tensors):
-            tensors = [_sketch(blocks(tensors), size, seed)]
+            tensors = [count_sketch(blocks(tensors), size, seed)]
         elif copy:
             tensors = [each.clone() for each in tensors]
         if scale is not None:
@@ -49,7 +49,7 @@ def sketched(
     return result
 
 
-def _sketch(vector: Iterable[Tensor], size: int, seed: Sequence[int]) -> Tensor:
+def count_sketch(vector: Iterable[Tensor], size: int, seed: Sequence[int]) -> Tensor:
     """A CountSketch (Charikar, Chen, Farach-Colton, 2002) of a vector given in blocks.
 
     It is linear, so the mean of sketches is the sketch of the mean, and it keeps squared distances

@@ -46,6 +46,7 @@ class Standing:
         step_seconds: this rank's own measure of a step, which an observer keeps up to date.
         rates: likewise the inner rate: as constructed, and at this turn's first and latest step.
         first_batches: likewise a checksum of the inputs of this job's first steps, once known.
+        sketch: of a gradient, for the next part to carry, by which sites measure their divergence.
     """
 
     def __init__(self, site: Site, weights: Sequence[float]) -> None:
@@ -56,6 +57,7 @@ class Standing:
         self.has_residual, self._notices = False, Notices()
         self.step_seconds, self.first_batches = 0.0, 0
         self.rates: tuple[float, float, float] | None = None
+        self.sketch: tuple[int, bytes] | None = None
         self.interval = 1
         # The figures of the turn that has ended, as its round will send them.
         self._figures: dict[str, Any] = {}
@@ -110,7 +112,7 @@ class Standing:
         self.interval, self._interval_at_join = interval, self._interval_at_join or self.interval
         self.tally.end_turn()
         self._figures = {"step_seconds": self.step_seconds, "rates": self.rates}
-        self.rates = None
+        self._figures["sketch"], self.sketch, self.rates = self.sketch, None, None
 
     def contribution(self, kind: Kind, fragment: int | None, **more: Any) -> Contribution:
         """Describe what this site brings to a round of one fragment, or of the whole model."""

@@ -78,10 +78,10 @@ class Monitor(Observer):
             require_not_negative("carbon_intensity", carbon_intensity)
         if tensorboard and directory is None:
             raise ValueError("tensorboard=True needs a directory")
-        self._sampler = None
+        self._sampler: DivergenceSampler | None = None
+        self._helpers: list[Observer] = []
         if divergence_every is not None:
-            every = require_int("divergence_every", divergence_every, 1)
-            self._sampler = DivergenceSampler(run, every)
+            self._measure_divergence(require_int("divergence_every", divergence_every, 1))
         device, self._intensity = run.device, carbon_intensity
         watts = None if watts is None else require_positive("watts", watts)
         neighbours = _ranks_on_this_machine(run)
@@ -105,7 +105,7 @@ class Monitor(Observer):
         self._levels: object = None
         self._clock = StepClock(run.stopwatch, getattr(run.replicas, "model", None), flops)
         run.stopwatch.device = device
-        run.observers += [each for each in (self._sampler, self) if each is not None]
+        run.observers += [*self._helpers, self]
         if hasattr(optimizer, "on_close"):
             optimizer.on_close(self.close)
         weakref.finalize(self, _close_at_exit, weakref.ref(self))
@@ -207,11 +207,23 @@ class Monitor(Observer):
         elif self._autopilot is not None:  # its first levels were never used
             self._decisions_seen = len(self._autopilot.decisions) - 1
 
+    def _measure_divergence(self, every: int) -> None:
+        if self._publisher is None:
+            self._sampler = DivergenceSampler(self._run, every)
+        else:
+            from hsgd.divergence.across import SiteComparison, SiteSampler  # They need the extra.
+
+            self._helpers.append(
+                sites := SiteComparison(self._run, every, self._publisher.standing)
+            )
+            self._sampler = SiteSampler(self._run, sites, self._publisher.note_divergence)
+        self._helpers.append(self._sampler)
+
     def _close_log(self) -> None:
         if self in self._run.observers:
             self.flush()
             observers = self._run.observers
-            observers[:] = [other for other in observers if other not in (self, self._sampler)]
+            observers[:] = [other for other in observers if other not in (self, *self._helpers)]
             self.journal.close()
 
     def _collect(self) -> None:
@@ -260,7 +272,9 @@ class Monitor(Observer):
             found |= {f"{name}/level_{at}": each for at, each in enumerate(used[name])}
         if self.sample is not None:
             divergence, found["divergence/noise"] = self.sample
-            found["divergence/upward"] = divergence.upward
+            found["divergence/upward"] = (
+                None if math.isnan(divergence.upward) else divergence.upward
+            )
             found["divergence/downward"] = divergence.downward
         found["flops"] = self._clock.flops and self._clock.flops * int(self._totals[0])
         if self._meter is not None:

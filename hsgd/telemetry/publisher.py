@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import statistics
 import time
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from hsgd.comm.control_group import ControlGroup
 from hsgd.comm.exchange import Report
+from hsgd.divergence.sampler import Sample
 from hsgd.engine.observers import CheckpointedRun, ObservedRun, Observer
 from hsgd.replica.base import size_of
 from hsgd.replica.traits import traits_of
@@ -44,7 +46,6 @@ class Publisher(Observer):
     Attributes:
         logged: takes this rank's figures.
         fresh: on the first rank, the rows that are new or have changed, for a monitor's log.
-        divergence: a monitor's newest measurement, which goes into the next row.
     """
 
     def __init__(self, run: CheckpointedRun, exchange: StoreExchange) -> None:
@@ -53,7 +54,7 @@ class Publisher(Observer):
         self._run: ObservedRun = weakref.proxy(run)
         self.site, self.standing = exchange.site, exchange.standing
         self.logged, self.fresh = Logged(), deque[Row](maxlen=_MOST_FRESH)
-        self.divergence: Measured | None = None
+        self._divergence: Measured | None = None
         self._ranks = ControlGroup(run.connect("pooling metrics"), self.site.dispatch.control.place)
         self._weight = run.weights[run.local_workers[0]]
         self._uploader = None
@@ -70,6 +71,11 @@ class Publisher(Observer):
     def note_data(self, seconds: float) -> None:
         """Count part of the last step as waiting for data, which only a monitor can tell."""
         self._seconds["data"] += seconds
+
+    def note_divergence(self, sample: Sample) -> None:
+        """Put a monitor's measurement into the next row."""
+        levels = [None if math.isnan(each) else each for each in sample.divergence.levels]
+        self._divergence = Measured(sample.divergence.step, levels, sample.noise)
 
     def on_begin(self) -> None:
         self._marks, self._sent = self._clocks(), self.site.store.tally["sent"]
@@ -191,9 +197,9 @@ class Publisher(Observer):
             sites=len(parts),
             slowest=gone[0] if gone else max(busy, key=busy.__getitem__, default=None),
             seconds=sums([work.seconds, waits]),
-            divergence=self.divergence,
+            divergence=self._divergence,
         )
-        self._sent, self.divergence = self._sent + row.sent, None
+        self._sent, self._divergence = self._sent + row.sent, None
         if (own := record.part_of(name)) is None:
             return row
         return replace(

@@ -20,6 +20,7 @@ def short_turns(group, folder):
 def test_a_site_with_short_turns_logs_its_steps_and_measures_divergence(ranks, tmp_path):
     def long_turns():
         other = site_jobs.Job(tmp_path / "store", "b", [hsgd.Level(20)], worker=2)
+        hsgd.Monitor(other.optimizer, divergence_every=80, flops=False)
         other.finish(200)
         other.optimizer.close()
 
@@ -27,5 +28,6 @@ def test_a_site_with_short_turns_logs_its_steps_and_measures_divergence(ranks, t
     run = read_run(tmp_path / "log")
     assert run.ranks[0].steps[:10, 0].tolist() == [1, 2, 3, 4, 20, 21, 22, 23, 24, 40]
     assert (len(run.ranks[0].steps), totals_of(run).steps) == (50, 200)
-    assert [each["step"] for each in run.events("divergence")] == [0, 60, 140]
+    assert [each["step"] for each in run.events("divergence")] == [0, 20, 40, 80, 160]
+    assert all(each["upward"] > 0 for each in run.events("divergence"))
     assert main(["report", str(tmp_path / "log")]) == 0

@@ -67,6 +67,7 @@ class Contribution(Struct, frozen=True, kw_only=True):
         optimizer: the name of its inner optimizer's class.
         lengths: the Euclidean lengths of its changes, by fragment's number and for "buffers".
         anchor_length: that of the anchors which those changes start from.
+        sketch: a round, and a sketch of its gradient after that round as little-endian float32.
         abstains: its model is not finite. It counts for the quorum and takes the result, but has no
             part.
     """
@@ -92,6 +93,7 @@ class Contribution(Struct, frozen=True, kw_only=True):
     interval: Count = 0
     step_seconds: Figure = 0.0
     rates: tuple[Figure, Figure, Figure] | None = None
+    sketch: tuple[Count, Annotated[bytes, Meta(max_length=2**14)]] | None = None
     first_batches: Count = 0
     workers: Count = 0
     optimizer: str = ""
