@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,11 +11,13 @@ import msgspec
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import RunSpec
-from hsgd.comm.store.history import read_record
+from hsgd.comm.store.history import History, read_record
 from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError, require_int
+from hsgd.run.facts import PastOrder
+from hsgd.run.steering import past_orders
 from hsgd.telemetry import stored
-from hsgd.telemetry.curve import Point, curve_of, divergence_in, values_of
+from hsgd.telemetry.curve import Point, Rewind, curve_of, divergence_in, values_of
 from hsgd.telemetry.logged import one_number
 from hsgd.telemetry.rounds import LONGEST_NAME, MOST_NAMES, storable, stretch_of
 from hsgd.telemetry.sites_run import SitesRun
@@ -34,15 +36,19 @@ def metrics(store: Store, run: RunSpec) -> list[dict[str, Any]]:
 
 
 def latest(
-    store: Store, run: RunSpec, sites: Collection[str] | None = None
+    store: Store,
+    run: RunSpec,
+    *,
+    sites: Collection[str] | None = None,
+    orders: Sequence[PastOrder] | None = None,
 ) -> dict[str, dict[str, dict[str, Any]]]:
     """Return the newest ``round`` and ``value`` of each name, under "mean" and "evaluated".
 
-    It makes one listing, and one request for each site, or for each of these ``sites``.
+    It makes one listing, and one request for each site, or for each of these ``sites``. It needs
+    the run's ``orders`` to leave out abandoned rounds, and reads them unless they are given.
     """
-    points = [
-        point for point in whole_run(store, run, sites=sites).points if not point.is_abandoned
-    ]
+    whole = whole_run(store, run, sites=sites, orders=orders)
+    points = [point for point in whole.points if not point.is_abandoned]
     # Sites publish at their own times, and the mean of only some would jump.
     complete = [point for point in points[-_RECENT_POINTS:] if point.is_complete]
     found: dict[str, dict[str, dict[str, Any]]] = {"mean": {}, "evaluated": {}}
@@ -80,12 +86,22 @@ def log(store: Store, run: RunSpec, round_: int, /, **values: Any) -> None:
 
 
 def whole_run(
-    store: Store, run: RunSpec, name: str = "", sites: Collection[str] | None = None
+    store: Store,
+    run: RunSpec,
+    name: str = "",
+    *,
+    sites: Collection[str] | None = None,
+    orders: Sequence[PastOrder] | None = None,
 ) -> SitesRun:
     """Read all that was published, as a report or a plan needs it."""
     published, evaluations = stored.read_all(store, run.id, sites)
-    points = curve_of({site: each.rows for site, each in published.items()}, evaluations.values)
-    return SitesRun(name, points, {site: each.about for site, each in published.items()})
+    if orders is None:
+        history = History(store, run)
+        orders = past_orders(history, history.newest()) if store.keys(documents.ORDERS) else []
+    rewinds = [Rewind(e.round, e.to or 0) for e in orders if e.verb == "rewind" and e.round]
+    rows = {site: each.rows for site, each in published.items()}
+    about = {site: each.about for site, each in published.items()}
+    return SitesRun(name, curve_of(rows, evaluations.values, rewinds), about, orders=orders)
 
 
 def _entry(point: Point) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -47,6 +47,7 @@ class Standing:
         rates: likewise the inner rate: as constructed, and at this turn's first and latest step.
         first_batches: likewise a checksum of the inputs of this job's first steps, once known.
         sketch: of a gradient, for the next part to carry, by which sites measure their divergence.
+        on_record: is given each record that it hears, and ``on_forget`` is called as work is lost.
     """
 
     def __init__(self, site: Site, weights: Sequence[float]) -> None:
@@ -58,6 +59,8 @@ class Standing:
         self.step_seconds, self.first_batches = 0.0, 0
         self.rates: tuple[float, float, float] | None = None
         self.sketch: tuple[int, bytes] | None = None
+        self.on_record: Callable[[Record], None] = lambda _: None
+        self.on_forget: Callable[[], None] = lambda: None
         self.interval = 1
         # The figures of the turn that has ended, as its round will send them.
         self._figures: dict[str, Any] = {}
@@ -148,6 +151,7 @@ class Standing:
     def hear(self, record: Record, fragment: int | None) -> None:
         """Take in the record of a round of this fragment, or of whole models."""
         before, self.heard = self.totals, record
+        self.on_record(record)
         own = next((part for part in record.parts if part.token == self._site.token), None)
         if own is not None:
             self.tally.commit(fragment)
@@ -200,6 +204,8 @@ class Standing:
         if reason and self.tally.steps and self._site.member is not None:
             name, steps = self._site.settings.name, self.tally.steps
             _log.warning("site %s drops the work of %d steps, since %s", name, steps, reason)
+        if self.tally.steps:
+            self.on_forget()
         self.tally.clear()
         self.catch_ups += 1
         self._unheard_since, self._longest_gap = turns_after(self.heard), 0.0

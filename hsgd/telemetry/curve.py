@@ -14,10 +14,10 @@ from hsgd.telemetry.rounds import Row, Values, mean_of, merged, stretch_of
 
 
 class Rewind(NamedTuple):
-    """From ``round`` on, the run went on from the model that it had after so many ``steps``."""
+    """From ``round`` on, the run went on from the model of the round that it went back ``to``."""
 
     round: int
-    steps: int
+    to: int
 
 
 @dataclass(eq=False)
@@ -57,11 +57,11 @@ def curve_of(
 ) -> list[Point]:
     """Put all sites' rows into the same stretches of rounds, oldest first.
 
-    It finds the rewinds that the rows show. Give it ``rewinds`` for any that no round has followed.
+    To the ``rewinds`` that are known from the run's history, it adds any that only the rows show.
     """
     rows = sorted(((row, site) for site in sites for row in sites[site]), key=lambda e: e[0].round)
     newest = rows[-1][0].round if rows else 0
-    cuts = sorted({*rewinds, *_rewinds_in([row for row, _ in rows])})
+    cuts = _with_those_shown(rewinds, [row for row, _ in rows])
 
     def place(round_: int) -> tuple[tuple[int, int], int]:
         return stretch_of(round_, newest), bisect.bisect(cuts, round_, key=lambda cut: cut.round)
@@ -78,7 +78,7 @@ def curve_of(
                 points[place(round_)] = _point_without_rows(round_, known, cuts)
             points[place(round_)].evaluated[name] = value
     for point in points.values():
-        point.is_abandoned = any(c.round > point.round and c.steps < point.steps for c in cuts)
+        point.is_abandoned = _is_abandoned(point.round, cuts)
     return sorted(points.values(), key=lambda point: point.round)
 
 
@@ -101,14 +101,28 @@ def divergence_in(point: Point) -> dict[str, Any] | None:
     return {"step": step} | {name: mean for name, (mean, _) in means.items()}
 
 
-def _rewinds_in(rows: Sequence[Row]) -> list[Rewind]:
+def _with_those_shown(known: Iterable[Rewind], rows: Sequence[Row]) -> list[Rewind]:
     """A row that starts from fewer steps than the round before it ended with follows a rewind."""
-    found = []
+    targets = dict(known)
     for row in rows:
-        before = bisect.bisect_left(rows, row.first_round, key=lambda other: other.round)
-        if before and row.start_steps < rows[before - 1].run_steps:
-            found.append(Rewind(rows[before - 1].round + 1, row.start_steps))
-    return found
+        count = bisect.bisect_left(rows, row.first_round, key=lambda other: other.round)
+        if count and row.start_steps < rows[count - 1].run_steps:
+            since = rows[count - 1].round
+            if not any(since < round_ <= row.first_round for round_ in targets):
+                earlier = (each.round for each in rows[:count] if each.run_steps <= row.start_steps)
+                targets[since + 1] = max(earlier, default=0)
+    return [Rewind(*pair) for pair in sorted(targets.items())]
+
+
+def _is_abandoned(round_: int, cuts: Sequence[Rewind]) -> bool:
+    """Follow the newest model's descent backwards. A rewind may also undo an earlier one."""
+    last_kept = math.inf
+    for cut in reversed(cuts):
+        if cut.round <= last_kept:
+            if cut.round <= round_:
+                break
+            last_kept = cut.to
+    return round_ > last_kept
 
 
 def _point(by_site: Mapping[str, Sequence[Row]]) -> Point:
@@ -142,7 +156,7 @@ def _point_without_rows(round_: int, known: Sequence[Point], cuts: Sequence[Rewi
     """Round 0 has no rows, and neither has the round of an order. Neither adds to the totals."""
     before = [point for point in known if point.round < round_]
     since = before[-1].round if before else 0
-    if steps := [cut.steps for cut in cuts if since < cut.round <= round_]:
-        before = [point for point in before if point.steps <= steps[-1]]
+    if targets := [cut.to for cut in cuts if since < cut.round <= round_]:
+        before = [point for point in before if point.round <= targets[-1]]
     totals = (before[-1].steps, before[-1].samples) if before else (0, 0)
     return Point(round_, round_, *totals, time=None)

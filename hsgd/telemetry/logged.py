@@ -24,15 +24,16 @@ class Logged:
     def __init__(self) -> None:
         self._current: list[tuple[str, float | Tensor]] = []
         self._late: list[tuple[str, float | Tensor]] = []
-        self._is_late = self._has_own_loss = self._has_warned = False
+        self._is_late = self._is_muted = self._has_own_loss = self._has_warned = False
         self._names = {"loss"}
         self._trainers_loss: Tensor | None = None
 
     def log(self, values: Mapping[str, float | Tensor]) -> None:
         """Take figures of the last step. A tensor is read only at the next round."""
         self._has_own_loss |= "loss" in values
-        admitted = (pair for pair in values.items() if self._admits(pair[0]))
-        (self._late if self._is_late else self._current).extend(admitted)
+        if not self._is_muted:
+            admitted = (pair for pair in values.items() if self._admits(pair[0]))
+            (self._late if self._is_late else self._current).extend(admitted)
 
     def note_loss(self, loss: Tensor) -> None:
         """Add a trainer's loss to that of the step under way, unless the script logs its own."""
@@ -44,7 +45,13 @@ class Logged:
         """The inner optimizer has stepped, or has skipped a batch that was not for this site."""
         if self._trainers_loss is not None and not (is_void or self._has_own_loss):
             self._current.append(("loss", self._trainers_loss))
-        self._trainers_loss, self._is_late = None, self._is_late and is_void
+        self._trainers_loss = None
+        if not is_void:
+            self._is_late = self._is_muted = False
+
+    def drop_turn(self) -> None:
+        """Forget the figures of steps whose work is lost, with any that have yet to be logged."""
+        self._current, self._is_muted = [], True
 
     def take_turn(self, weight: float) -> Means:
         """End the turn, and return its means. Each figure has this worker's ``weight``."""

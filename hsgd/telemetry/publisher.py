@@ -8,7 +8,6 @@ import statistics
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -60,8 +59,12 @@ class Publisher(Observer):
         self._uploader = None
         if self.site.member is not None:
             self._uploader = Uploader(self.site.store, self.site.run_id, exchange.name)
-        self._heard: list[Record] = []
-        self._absent: Mapping[str, str] = {}
+        # The records that have taken or refused this site's work and have no row yet, each with the
+        # sites that it has stopped waiting for.
+        self._heard: list[tuple[Record, list[str]]] = []
+        self._absent = self.standing.heard.absent if self.standing.heard else {}
+        self._is_pooled = False
+        self.standing.on_record, self.standing.on_forget = self._hear, self._forget
         self._offered: _Work | None = None
         self._last: tuple[Row, _Work] | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -105,19 +108,28 @@ class Publisher(Observer):
         self._is_described = False
 
     def on_contributors(self, report: Report) -> None:
-        if (record := self.standing.heard) is None or record.round != report.round:
-            return
-        self._heard.append(record)
         # Any other record comes before its turn's figures are pooled.
-        if self._run.hierarchy.levels[-1].overlap_steps and record.kind == "change":
+        if self._overlaps and all(record.kind == "change" for record, _ in self._heard):
             self._make_rows()
 
+    def on_pause(self, reason: str | None) -> None:
+        # A pause of the whole run begins inside a round, whose row must not wait for its end.
+        if self._heard:
+            self._pool()
+            self._make_rows()
+            self._is_pooled = True
+
     def on_global_round(self, *, finished: bool) -> None:
-        self._pool()
+        if not self._is_pooled:
+            self._pool()
+        self._is_pooled = False
         self._make_rows()
 
     def on_finish(self) -> None:
-        self.on_global_round(finished=True)
+        # If the run has ended without this site, some of its ranks may never call finish().
+        if self._heard:
+            self.on_global_round(finished=True)
+        self.take_late()
         if self._uploader is not None:
             self._uploader.flush(min(self.site.store.timeout, _SECONDS_TO_FINISH))
 
@@ -132,6 +144,24 @@ class Publisher(Observer):
         self.take_late()
         if self._uploader is not None:
             self._uploader.close(_SECONDS_TO_CLOSE)
+
+    @property
+    def _overlaps(self) -> bool:
+        return bool(self._run.hierarchy.levels[-1].overlap_steps)
+
+    def _hear(self, record: Record) -> None:
+        name, is_in = self.site.settings.name, any(p.token == self.site.token for p in record.parts)
+        if is_in or name in record.refused:
+            self._heard.append((record, sorted(record.absent.keys() - {name, *self._absent})))
+        self._absent = record.absent
+
+    def _forget(self) -> None:
+        """The loss of a spike that was rewound or refused must not enter a later round's mean."""
+        if not self._heard and self._offered is not None:
+            self._offered.values = {}
+            self.logged.take_late(self._weight)
+        if not self._heard or self._overlaps:  # Otherwise the turn is that of the record.
+            self.logged.drop_turn()
 
     def _pool(self) -> None:
         """End the turn, and add all ranks' figures to the work on offer. Collective."""
@@ -169,20 +199,17 @@ class Publisher(Observer):
 
     def _make_rows(self) -> None:
         records, self._heard = self._heard, []
-        for record in records if self._uploader is not None else ():
-            is_in = any(part.token == self.site.token for part in record.parts)
-            if is_in or self.site.settings.name in record.refused:
-                work, self._offered = self._offered or _Work(), None
-                self._publish(self._row_of(record, work), work, is_new=True)
-            self._absent = record.absent
+        for record, gone in records if self._uploader is not None else ():
+            work, self._offered = self._offered or _Work(), None
+            self._publish(self._row_of(record, gone, work), work, is_new=True)
 
-    def _row_of(self, record: Record, work: _Work) -> Row:
+    def _row_of(self, record: Record, gone: list[str], work: _Work) -> Row:
         from hsgd.comm.store.totals import shares_of, totals_after
 
         name, parts, totals = self.site.settings.name, record.parts, totals_after(record)
         busy = {part.site: part.turn_steps * part.step_seconds for part in parts}
         waits = {"ahead": max(busy.values()) - busy[name]} if name in busy else {}
-        if gone := sorted(record.absent.keys() - self._absent.keys() - {name}):
+        if gone:
             grace = self.site.settings.grace.total_seconds()
             waits["absent"] = min(grace, work.seconds.get("round", 0.0))
         row = Row(
@@ -191,7 +218,7 @@ class Publisher(Observer):
             start_steps=totals.steps - max((part.turn_steps for part in parts), default=0),
             run_steps=totals.steps,
             run_samples=totals.samples,
-            time=round(time.time(), 3),
+            time=round(record.time or time.time(), 3),
             sent=self.site.store.tally["sent"] - self._sent,
             left_out=record.refused.get(name),
             sites=len(parts),

@@ -133,10 +133,11 @@ def history(run: SitesRun) -> Iterator[str]:
         yield tag("h2", f"History{latest}")
         rows = []
         for order in run.orders[-_MOST_ORDERS:]:
-            target = order.site or ("" if order.to is None else f"to round {order.to:,}")
-            round_ = NONE if order.round is None else f"{order.round:,}"
-            rows.append([_date(order.time), round_, f"{order.verb} {target}".strip()])
-        yield table(["when", "round", "order"], rows)
+            to = "to round" if order.verb == "rewind" else "of"
+            target = order.site or ("" if order.to is None else f"{to} {order.to:,}")
+            round_ = "pending" if order.round is None else f"{order.round or NONE}"
+            rows.append([_date(order.time.timestamp()), round_, f"{order.verb} {target}".strip()])
+        yield table(["when", "from round", "order"], rows)
 
 
 def _table(run: SitesRun, shown: Sequence[str], waits: Any) -> str:
@@ -221,4 +222,6 @@ def _figure(value: float | None) -> str:
 
 
 def _date(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+    return (
+        f"{datetime.fromtimestamp(min(max(seconds, 0), 2**35), timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+    )

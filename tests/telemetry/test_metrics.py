@@ -16,8 +16,7 @@ from hsgd.sites.reading import open_run
 from hsgd.telemetry import uploader
 from hsgd.telemetry.curve import curve_of
 from hsgd.telemetry.rounds import thinned
-from tests.commands import wait_until
-from tests.sites.bowls import Site
+from tests.sites.bowls import Site, beside, until
 from tests.sites.site_jobs import at_once
 from tests.telemetry.logging_sites import LoggingSite, entries, row
 
@@ -85,7 +84,7 @@ def test_a_sites_figure_is_the_mean_over_its_workers(ranks, tmp_path):
 def test_a_site_with_no_monitor_publishes_its_work_and_it_stays(tmp_path):
     site = Site(tmp_path, "a", level=2)
     site.push(2)
-    wait_until(lambda: entries(tmp_path))
+    until(lambda: entries(tmp_path))
     site.die()
     (entry,) = entries(tmp_path)
     assert (entry["mean"], entry["steps"], entry["work"]["a"]["steps"]) == ({}, 2, 2)
@@ -209,3 +208,53 @@ def test_a_damaged_document_is_left_out_and_a_later_version_refused(tmp_path, ca
     path.write_text('{"version": 2}')
     with pytest.raises(hsgd.SyncError, match="upgrade hsgd"):
         entries(tmp_path)
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_a_sick_sites_loss_enters_no_mean(tmp_path, overlap):
+    level = [Level(3, overlap_steps=overlap)]
+    a, b = (LoggingSite(tmp_path, name, level=level, quorum=2) for name in "ab")
+
+    def sick_for_a_turn():
+        b.train(9, lambda _: 3.0)
+        for _ in range(3 + overlap):  # With overlap, it learns of the refusal a step later.
+            b.push(1, amount=1000.0)
+            b.monitor.log(loss=1e6)
+        b.end(24 - b.steps, lambda _: 3.0)
+
+    at_once(lambda: a.end(24, lambda _: 1.0), sick_for_a_turn)
+    found = entries(tmp_path)
+    assert (found[3]["mean"]["loss"], found[3]["sites"]["b"]["loss"]) == (1, 1e6)
+    assert "far out of line" in found[3]["work"]["b"]["left_out"]
+    assert column(found[:3] + found[4:8], "mean", "loss") == [2] * 7
+
+
+def test_a_rewind_abandons_rounds_and_a_second_can_bring_them_back(tmp_path):
+    def kept():
+        site.optimizer.close()
+        return [(e["steps"], e["mean"]["loss"]) for e in entries(tmp_path) if not e["abandoned"]]
+
+    site, run = LoggingSite(tmp_path, "a", level=2), hsgd.Run(tmp_path)
+    site.train(2, lambda _: 1.0)
+    first = run.keep()
+    site.train(4, lambda _: 2.0)
+    second = run.keep()
+    run.rewind(first)
+    site.train(2, lambda _: 1e6)  # The site learns of the rewind at this turn's end.
+    site.train(2, lambda _: 3.0)
+    assert kept() == [(2, 1), (4, 3)]
+    run.rewind(second)
+    assert kept() == [(2, 1), (4, 2), (6, 2)]
+    assert metrics.latest(*open_run(tmp_path))["mean"]["loss"] == {"round": 3, "value": 2}
+
+
+def test_the_last_round_before_a_pause_is_published_during_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(uploader, "_SECONDS_APART", 0)
+    site, run = LoggingSite(tmp_path, "a", level=2), hsgd.Run(tmp_path)
+    site.train(3, float)
+    run.pause()
+    training = beside(site.end, 3)
+    until(lambda: column(entries(tmp_path), "steps") == [2, 4])
+    run.resume()
+    training.result(60)
+    assert column(entries(tmp_path), "mean", "loss")[:3] == [1.5, 3.5, 5.5]

@@ -176,3 +176,15 @@ def test_the_plan_has_the_runs_sites_link_and_divergence(tmp_path, capsys, worke
     assert len(Hierarchy(planned, workers).levels) == len(levels)
     assert main(["plan", log, "--levels", "[Level(10)]"]) == 0
     assert "a round takes 2 s, as long as 20" in capsys.readouterr().out
+
+
+def test_the_page_lists_the_runs_history(tmp_path, monkeypatch):
+    monkeypatch.setattr("hsgd.cli.report.has_tensorboard", lambda: False)
+    site, run = LoggingSite(tmp_path / "store", "a", level=2), hsgd.Run(tmp_path / "store")
+    site.train(2, float)
+    site.optimizer.close()
+    run.rewind(0), run.evict("a")
+    page = page_of(tmp_path, tmp_path / "store")
+    orders = re.findall(r"UTC</td><td>(\d+)</td><td>([^<]*)", page)
+    assert orders == [("2", "rewind to round 0"), ("3", "evict a")] and "are grey" in page
+    assert main(["report", str(tmp_path / "store"), "--tensorboard", str(tmp_path)]) == 2
