@@ -82,11 +82,14 @@ def site_timeline(
         0.6 + (0.36 if len(labels) < 12 else 0.22) * len(labels), end, x_label
     )
     edges = np.linspace(0, end, shares.shape[1] + 1)
-    for row, top in enumerate(0.86 * shares.cumsum(2)):
+    for row, tops in enumerate(0.86 * shares.cumsum(2).round(2)):
         base = row + 0.43
         for kind, colour in reversed(list(enumerate(SPENT_COLOURS))):
+            # One step for a run of equal columns keeps the page small.
+            starts = np.flatnonzero(np.diff(tops[:, kind], prepend=-1))
             if shares[row, :, kind].any():
-                axes.stairs(base - top[:, kind], edges, baseline=base, fill=True, color=colour)
+                style: Any = {"baseline": base, "fill": True, "color": colour}
+                axes.stairs(base - tops[starts, kind], [*edges[starts], end], **style)
     axes.plot(*np.reshape(crosses, (-1, 2)).T, "x", color="black", clip_on=False)
     axes.set_yticks(range(len(labels)), labels, fontsize=min(10, 150 / max(map(len, labels))))
     axes.set_ylim(len(labels) - 0.5, -0.5)

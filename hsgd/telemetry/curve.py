@@ -94,7 +94,10 @@ def divergence_in(point: Point) -> dict[str, Any] | None:
         return None
     step = max(measured.step for measured, _ in found)
     means = mean_of(
-        {"upward": (e.levels[-1], share), "downward": (sum(filter(None, e.levels[:-1])), share)}
+        {
+            "upward": (e.levels[-1], share),
+            "downward": (sum(filter(None, e.levels[:-1]), 0.0), share),
+        }
         for e, share in found
         if e.step == step
     )

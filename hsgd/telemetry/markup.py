@@ -20,6 +20,7 @@ h3 { margin: 1rem 0 .3rem; font-size: 1rem }
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem 1.4rem .25rem 0; text-align: left; vertical-align: top; min-width: 4rem;
   border-bottom: 1px solid #eee }
+summary { cursor: pointer; margin: .4rem 0 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr));
   gap: 0 1.5rem }
 img { width: 100% } .note { color: #555; font-size: .9rem } .legend > span { margin-right: 1rem }

@@ -244,7 +244,8 @@ class Publisher(Observer):
             name: (mean, weight * (mean is not None)) for name, (mean, _) in work.values.items()
         }
         self._last = replace(row, values=values), work
-        self._uploader.about = self._about(self._uploader.about)
+        if is_new:  # A correction may come at exit, when the run is gone.
+            self._uploader.about = self._about(self._uploader.about)
         self._uploader.add(self._last[0], is_new)
         self.fresh.append(self._last[0])
 

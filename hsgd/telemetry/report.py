@@ -42,7 +42,8 @@ def render(
     with reading(" or ".join(run.name for run in runs)):
         title = f"hsgd report: {', '.join(run.name for run in runs)}"
         parts = [HEAD, tag("title", title), tag("h1", title)]
-        for number, run in (*enumerate(across), *enumerate(logs)):
+        numbered: list[tuple[int, RunLog | SitesRun]] = [*enumerate(across), *enumerate(logs)]
+        for number, run in numbered:
             heading = tag("h3", _named(number, run)) if len(runs) > 1 else ""
             parts.append(f'<div class="verdict">{heading}{_verdict(run, advise(run))}</div>')
         parts += _across_sites(across) if across else ()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -45,7 +46,7 @@ def curves(runs: Sequence[SitesRun]) -> Iterator[str]:
     """Draw each run's mean loss against steps, samples and time, and its other figures."""
     kept, panels = [run.curve() for run in runs], list[str]()
     dropped = [point for run in runs for point in run.points if point.is_abandoned]
-    names = _first({name: 0 for curve in kept for point in curve for name in point.mean})
+    names = _first(dict.fromkeys(name for curve in kept for point in curve for name in point.mean))
     unit, seconds = _time_unit(runs)
     has_samples = any(point.samples for curve in kept for point in curve)
 
@@ -67,7 +68,7 @@ def curves(runs: Sequence[SitesRun]) -> Iterator[str]:
     measured = [[*filter(None, map(divergence_in, curve))] for curve in kept]
     for side, where in (("upward", "between sites"), ("downward", "inside sites")):
         rows = [np.array([(e["step"], e[side]) for e in each], float) for each in measured]
-        lines = [(at, *each.T) for at, each in enumerate(rows) if len(each)]
+        lines = [(at, each[:, 0], each[:, 1]) for at, each in enumerate(rows) if len(each)]
         if any(np.nan_to_num(values).any() for _, _, values in lines):
             title = f"{side} divergence ({where})"
             panels.append(panel(title, charts.lines(lines, "steps", logarithmic=True)))
@@ -122,6 +123,9 @@ def sites(run: SitesRun) -> Iterator[str]:
     crosses = " A cross marks a round that left the site's part out." * bool(refused)
     yield note(f"Where its row is blank, a site was away or paused.{crosses}")
     yield _table(run, shown, waits)
+    for site in shown:
+        for row in [row for row in rows[site] if row.left_out is not None][-1:]:
+            yield tag("p", f"Site {site} was last left out in round {row.round:,}: {row.left_out}.")
     if len(shown) < len(rows):
         yield note(f"{len(shown)} of {len(rows):,} sites are shown, those most waited for first.")
 
@@ -140,13 +144,12 @@ def history(run: SitesRun) -> Iterator[str]:
         yield table(["when", "from round", "order"], rows)
 
 
-def _table(run: SitesRun, shown: Sequence[str], waits: Any) -> str:
+def _table(run: SitesRun, shown: Sequence[str], waits: Counter[str]) -> str:
     spent, lines = spent_by_site(run.points), []
     for site in shown:
         rows, shares = run.rows(site), spent[site].shares()
         steps, busy = sum(row.steps for row in rows), spent[site].compute + spent[site].data
         losses = [values_of(row)["loss"] for row in rows if "loss" in row.values]
-        refused = [row for row in rows if row.left_out is not None]
         lines.append(
             [
                 site,
@@ -157,11 +160,10 @@ def _table(run: SitesRun, shown: Sequence[str], waits: Any) -> str:
                 _figure(losses[-1]) if losses else NONE,
                 *(f"{share:.0%}" for share in (shares.compute, shares.waiting, shares.link)),
                 duration(waits[site]) if waits[site] else NONE,
-                f"in round {refused[-1].round:,}: {refused[-1].left_out}" if refused else NONE,
             ]
         )
     header = ["site", "workers", "rounds", "steps", "a step", "last loss", "computing", "waiting"]
-    return table([*header, "link", "cost the others", "last left out"], lines)
+    return table([*header, "link", "cost the others"], lines)
 
 
 def _time_shares(run: SitesRun, shown: Sequence[str], edges: Any) -> Any:
@@ -173,6 +175,8 @@ def _time_shares(run: SitesRun, shown: Sequence[str], edges: Any) -> Any:
                 (since, so_far), row = knots[site][-1], point.sites[site]
                 # A pause follows a round, and so comes first in the next one's row.
                 start = max(since, row.time - sum(spent))
+                # A record's time is its writer's, so a short gap says nothing.
+                start = since if start - since < sum(spent) and len(knots[site]) > 1 else start
                 knots[site] += [(start, so_far), (max(start, row.time), so_far + spent)]
     found = []
     for own in knots.values():
@@ -209,7 +213,7 @@ def _time_unit(runs: Sequence[SitesRun]) -> tuple[str, float]:
     return next((unit for unit in units if longest >= 5 * unit[1]), ("seconds", 1.0))
 
 
-def _first(names: Any) -> list[str]:
+def _first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: name != "loss")[:_MOST_CURVES]
 
 

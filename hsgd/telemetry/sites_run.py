@@ -93,8 +93,8 @@ def _rows_of(log: RunLog) -> dict[int, Row]:
 
 def _row_from(fields: Mapping[str, Any]) -> Row:
     known = {name: value for name, value in fields.items() if name in Row.__dataclass_fields__}
-    measured = known.get("divergence") and Measured(**known["divergence"])
-    return Row(**known | {"divergence": measured})
+    known["divergence"] = known.get("divergence") and Measured(**known["divergence"])
+    return Row(**known)
 
 
 def _reckoned_rows(log: RunLog) -> list[Row]:

@@ -16,7 +16,7 @@ from hsgd.telemetry import stored
 from hsgd.telemetry.rounds import Row, thinned
 
 #: Puts are so many seconds apart, or more if that keeps them to so many bytes a second.
-_SECONDS_APART, _BYTES_A_SECOND = 2.0, 20_000
+_SECONDS_APART, _BYTES_A_SECOND = 2.0, 10_000
 _log = logging.getLogger("hsgd")
 
 
