@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -45,6 +46,21 @@ def unprofiled() -> Iterator[None]:
         yield
     finally:
         torch.autograd._enable_record_function(True)
+
+
+def around_starting_workers(
+    wrap: Callable[[Any], contextlib.AbstractContextManager[None]],
+) -> None:
+    """From now on, let every DataLoader start its worker processes inside ``wrap(loader)``."""
+    kind: Any = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    start = kind.__init__
+
+    @functools.wraps(start)
+    def wrapped(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        with wrap(loader):
+            start(iterator, loader, *args, **kwargs)
+
+    kind.__init__ = wrapped
 
 
 def in_backward() -> bool:

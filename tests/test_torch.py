@@ -1,5 +1,6 @@
 """Each private name of torch's that hsgd leans on still does what it is used for."""
 
+import contextlib
 import importlib.util
 import re
 import warnings
@@ -125,3 +126,12 @@ def test_back_ends_and_shards(ranks):
 def test_writes_to_a_tensor_are_counted():
     before = _torch.writes_to(x := torch.zeros(1))
     assert _torch.writes_to(x) == before < _torch.writes_to(x.add_(1))
+
+
+def test_a_loader_starts_its_workers_inside_a_context(monkeypatch):
+    kind, seen = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, []
+    monkeypatch.setattr(kind, "__init__", lambda iterator, loader: seen.append("started"))
+    monkeypatch.delattr(kind, "__del__")
+    _torch.around_starting_workers(lambda loader: contextlib.nullcontext(seen.append(loader)))
+    iter(loader := torch.utils.data.DataLoader([1], num_workers=1))
+    assert seen == [loader, "started"]

@@ -24,6 +24,11 @@ from hsgd.errors import SyncError
 if TYPE_CHECKING:
     from hsgd.optimizer import HSGD
 
+if sys.platform != "win32":
+    from hsgd.checkpoint import loader_workers
+
+    loader_workers.prepare_all_loaders()
+
 _POLL_SECONDS = 0.25
 #: A rank that cannot go on waits so long for the others to halt at its step by themselves.
 _HALTING_SECONDS = 2.0
@@ -35,6 +40,9 @@ class StopSignal(Observer):
     Steps stay free of collective calls: a thread on each rank watches the rendezvous store. When
     one has been signalled, each names the next step that it has not passed, and the largest wins.
     A rank that waits in a round can still answer, so no rank need wait for the next global round.
+    They go by the job's own clock, since a run across sites may move ``steps`` either way.
+
+    A ``DataLoader``'s workers outlive these signals, so the loader can go on until that step.
 
     If a worker runs out of data before that step, and calls ``finish()`` inside the context, the
     others' ``agreed()`` calls it too. Its own is true afterwards.
@@ -74,7 +82,9 @@ class StopSignal(Observer):
         self._must_finish: Future[bool] = Future()
 
     def __enter__(self) -> StopSignal:
-        self._passed = self._optimizer.steps
+        if sys.platform != "win32":
+            loader_workers.outlive(self._signals)
+        self._passed = self._optimizer.run.clock
         if self._group is not None:
             shared, self._rank = self._group.get_group_store(), self._group.rank()
             key, limit = f"hsgd/stop/entered/{self._rank}", self._optimizer.timeout.total_seconds()
@@ -108,17 +118,17 @@ class StopSignal(Observer):
         """Whether to stop now. Ask after every step."""
         if self._group is None or self._stopped:
             return self._stopped or self._requested_at is not None
-        steps = self._optimizer.steps
+        steps, clock = self._optimizer.steps, self._optimizer.run.clock
         with self._lock:
             waited = time.monotonic() - (self._requested_at or math.inf)
             if self._offer is None and waited > self._patience + 1:
                 raise SyncError(
                     f"stopping at step {steps} failed: the store did not answer", step=steps
                 )
-            if self._offer is None or steps < self._offer:
-                self._passed = steps
+            if self._offer is None or clock < self._offer:
+                self._passed = clock
                 return False
-        return steps >= self._result(self._step, self._patience) and self._stand()
+        return clock >= self._result(self._step, self._patience) and self._stand()
 
     def halt(self) -> None:
         """For a rank that can take no further step: bring all ranks to one, as ``agreed`` does."""
@@ -132,14 +142,14 @@ class StopSignal(Observer):
 
     def on_finish(self) -> None:
         with self._lock:
-            self._out_of_data, self._passed = False, self._optimizer.steps
+            self._out_of_data, self._passed = False, self._optimizer.run.clock
             heard = self._offer is not None or self._requested_at is not None
         table = self._optimizer.run.poll(Operation.STOPPING, [heard, self.signal, self._joining])
         heard_by_any, number, joined = map(max, zip(*table, strict=True))
         self._stopped, self.signal, self.cut_short = bool(heard_by_any), int(number), bool(joined)
 
     def _stand(self) -> bool:
-        self._standing = self._optimizer.steps
+        self._standing = self._optimizer.run.clock
         if self._result(self._must_finish, self._optimizer.timeout.total_seconds()):
             self._joining = True
             self._optimizer.finish()
