@@ -23,8 +23,9 @@ from hsgd.planning.workload import Plan, Workload
 from hsgd.power.pauses import Pauses
 from hsgd.power.scheduling import PlannedHours, SiteForecast, plan_hours
 from hsgd.power.timetable import Timetable
-from hsgd.prediction.model import TrainedModel, load_model
+from hsgd.prediction.model import TrainedModel
 from hsgd.run.control import Run
+from hsgd.run.trained import load_model
 from hsgd.sampling.batches import SharedBatches
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.level import Level

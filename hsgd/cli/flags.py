@@ -41,6 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, summary in (
         ("train", _train, "Train a many-channel vision transformer, here or under torchrun."),
+        ("export", _export, "Write the model of a run in an object store as safetensors."),
         ("predict", _predict, "Write a trained model's forecasts, classes or reconstructions."),
         ("check", _check, "Verify rounds and a checkpoint on a cluster, and print its links."),
         ("status", _status, "Show the round and the sites of a run in an object store."),
@@ -146,11 +147,19 @@ def _reading(add: Callable[..., object]) -> None:
     add("--cache", type=_path, help="folder for normalised data (default: ~/.cache/hsgd)")
 
 
+def _export(section: _Section) -> None:
+    add = section("the model")
+    add("store", help="the run's URL or folder")
+    add("-o", "--out", type=_path, metavar="FILE", help="(default: RUN-round-R.safetensors)")
+    add("--round", type=_whole(0), help="one that the store has kept (default: the newest)")
+
+
 def _predict(section: _Section) -> None:
     add = section("the prediction")
-    add("model", type=_path, metavar="MODEL", help="a run's folder, or its model.safetensors")
+    add("model", metavar="MODEL", help="a run's folder, its model.safetensors, or its store")
     add("data", nargs="+", metavar="DATA", help="as for train's --data")
     add("-o", "--out", type=_path, required=True, metavar="FILE", help="ending in .nc or .tif")
+    add("--round", type=_whole(0), help="one that a store has kept (default: the newest)")
     add("--frame", type=int, help="to forecast from, counted from 0 (default: the last)")
     add("--date", help="of that frame, as in 1993-01-16, where the data does not give it")
     add("--device", default="cpu", help="or an accelerator, such as cuda")

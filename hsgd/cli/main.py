@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from hsgd.cli import devices, ranks, settings
 from hsgd.cli.check import check
+from hsgd.cli.export import export_model
 from hsgd.cli.flags import UsageError, build_parser
 from hsgd.cli.plan import print_plan
 from hsgd.cli.predict import predict
@@ -26,6 +27,7 @@ _SIMPLE = {
     "plan": print_plan,
     "status": print_status,
     "predict": predict,
+    "export": export_model,
     "schedule": print_schedule,
 }
 

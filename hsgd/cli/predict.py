@@ -5,15 +5,32 @@ from __future__ import annotations
 from argparse import Namespace
 
 from hsgd.cli import devices, inputs
-from hsgd.prediction.model import load_model
+from hsgd.cli.flags import UsageError
+from hsgd.cli.store_access import address_from
+from hsgd.prediction.model import TrainedModel
+from hsgd.run.trained import load_model
 
 _RESULTS = {"classify": "classes", "mae": "reconstructions", "forecast": "forecasts"}
 
 
 def predict(flags: Namespace) -> None:
     devices.require(flags.device, 1)
-    model, scene = load_model(flags.model, flags.device), inputs.named_scene(flags)
+    model, scene = _model_from(flags), inputs.named_scene(flags)
     data = inputs.paths_of(flags) if scene is None else scene
     options = inputs.reading_flags(flags) | {"cache_folder": flags.cache}
     model.predict(data, flags.out, frame=flags.frame, date=flags.date, **options)
     print(*model.notes, f"Wrote {_RESULTS[model.task]} to {flags.out}", sep="\n")
+
+
+def _model_from(flags: Namespace) -> TrainedModel:
+    address = address_from(flags, flags.model)
+    try:
+        return load_model(
+            address.store,
+            flags.device,
+            round=flags.round,
+            store_options=address.options,
+            key=address.key,
+        )
+    except (ImportError, ValueError) as error:
+        raise UsageError(str(error)) from None

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from hsgd import HSGD, Monitor, Pauses, RunEnded, StopSignal, TransportOptions, dchag
 from hsgd.cli import devices
-from hsgd.cli.export import export
+from hsgd.cli.final_model import export
 from hsgd.cli.inputs import open_cube
 from hsgd.cli.levels import levels_from
 from hsgd.cli.progress import Progress

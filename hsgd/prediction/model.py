@@ -27,15 +27,6 @@ from hsgd.prediction.view import View
 _File = str | os.PathLike[str]
 
 
-def load_model(path: _File, device: torch.device | str = "cpu") -> TrainedModel:
-    """The model of a run of ``hsgd train``, from its folder or its ``model.safetensors``.
-
-    Needs no process group, and runs no code from the file.
-    """
-    file = Path(path).expanduser()
-    return TrainedModel(file / model_file.NAME if file.is_dir() else file, device)
-
-
 class TrainedModel:
     """A network with all that it takes to use it on data in physical units.
 
@@ -48,8 +39,11 @@ class TrainedModel:
         notes: what the last prediction took for what, in its files.
     """
 
-    def __init__(self, path: Path, device: torch.device | str = "cpu") -> None:
-        self._path, self._contents = path, model_file.read(path)
+    def __init__(
+        self, source: Path | model_file.Contents, device: torch.device | str = "cpu"
+    ) -> None:
+        self._files = [source] if isinstance(source, Path) else []
+        self._contents = model_file.read(source) if isinstance(source, Path) else source
         architecture, data = self._contents.architecture, self._contents.data
         self.task, self.channel_names, self.classes = architecture.task, data.names, data.classes
         self.means, self.deviations = data.means, data.deviations
@@ -59,7 +53,8 @@ class TrainedModel:
                 self.network = architecture.build()
             self.network.load_state_dict(self._contents.weights)
         except (RuntimeError, ValueError, TypeError) as error:
-            raise DataError(f"{path} is damaged ({error})") from error
+            name = source if self._files else "the store's model"
+            raise DataError(f"{name} is damaged ({error})") from error
         self.network.to(device).eval()
 
     def predict(
@@ -118,7 +113,7 @@ class TrainedModel:
         return None
 
     def _require_new(self, target: Path | None, inputs: list[Path]) -> None:
-        if target is not None and target.resolve() in map(Path.resolve, [*inputs, self._path]):
+        if target is not None and target.resolve() in map(Path.resolve, inputs + self._files):
             raise DataError(f"--out {target} would replace an input: choose another")
 
     def _view_of(self, request: Request, folder: Path) -> View:

@@ -8,7 +8,7 @@ import hsgd
 from hsgd import Level
 from tests.checkpoint.processes import descendants, is_running, killing_descendants, signal_each
 from tests.commands import HSGD, ON_LOOPBACK, TORCHRUN, started, wait_until
-from tests.helpers import parameter, wrap
+from tests.helpers import parameter, push, wrap
 
 
 @pytest.mark.slow
@@ -72,3 +72,32 @@ def until_stopped_while_the_count_jumps(group, jump):
 def test_ranks_stop_at_one_step_whichever_way_the_count_jumps(ranks, jump):
     first, second = ranks(2, until_stopped_while_the_count_jumps, jump)
     assert first is not None and first == second
+
+
+def rewound_while_stopping(group, store):
+    """Return the run's count after each step, up to the one at which this rank stops."""
+    sites, counts = hsgd.Sites(store, "oslo", quorum=1), []
+    optimizer = wrap(group, [weight := parameter(0.0)], [Level(2), Level(4)], sites=sites)
+    with hsgd.StopSignal(optimizer, process_group=group) as stop:
+        while len(counts) < 400 and not stop.agreed():
+            push(optimizer, weight, 1.0)
+            counts.append(optimizer.steps)
+            if group.rank() == 0 and len(counts) == 4:
+                kept = hsgd.Run(store).keep()
+            if group.rank() == 0 and len(counts) == 41:
+                hsgd.Run(store).rewind(kept)
+            if len(counts) == 43:
+                # The stop is then due at the very step whose round brings the rewind.
+                assert not stop.agreed()
+                optimizer.synchronize()
+                stop.request()
+                wait_until(lambda: stop._offer is not None)
+                push(optimizer, weight, 1.0)
+                counts.append(optimizer.steps)
+    optimizer.close()
+    return counts
+
+
+def test_a_site_stops_at_once_though_a_rewind_takes_its_count_back(ranks, tmp_path):
+    first, second = ranks(2, rewound_while_stopping, tmp_path)
+    assert first == second and len(first) == 44 and first[-1] < 10 < 40 < max(first)

@@ -11,7 +11,7 @@ import xarray as xr
 
 import hsgd
 from hsgd.cli import inputs, settings
-from hsgd.cli.export import export
+from hsgd.cli.final_model import export
 from hsgd.cli.flags import build_parser
 from hsgd.cli.tasks import TASKS
 from hsgd.prediction import model_file
@@ -185,7 +185,7 @@ def test_what_the_store_holds_is_checked(site, tmp_path, change, shown):
 
 
 def test_the_loser_of_a_race_takes_the_winners_description(site, tmp_path, monkeypatch):
-    from hsgd.cli.run_data import stored
+    from hsgd.run import stored_data as stored
 
     first, before, read = site(weather()), files_in(tmp_path / "store"), stored.read
     answers = [None]

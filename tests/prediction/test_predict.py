@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import hsgd
 from experiments.common.one_worker import task_from_flags
-from hsgd.cli.export import export
+from hsgd.cli.final_model import export
 from hsgd.cli.main import main
 from hsgd.data.scenes import WEATHER
 from hsgd.telemetry.log import read_log

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hsgd.cli.run_data import fit, stored
+from hsgd.cli.inputs import as_read
+from hsgd.cli.run_data import fit
 from hsgd.cli.store_access import address_from
 from hsgd.cli.tasks import TASKS
 from hsgd.comm.store.bucket import Damaged
@@ -20,6 +21,7 @@ from hsgd.data.cube import Cube
 from hsgd.data.errors import DataError
 from hsgd.errors import SyncError
 from hsgd.prediction.model_file import Contents
+from hsgd.run import stored_data
 
 #: Releases before the run's normalisation wrote only this.
 _RELEASED_KEY = "train.json"
@@ -33,12 +35,12 @@ def agree_on_data(flags: Namespace, cube: Cube) -> Contents:
     store = address_from(flags, flags.store).open(flags.timeout)
     cache = flags.cache or default_folder()
     try:
-        document = stored.read(store) or _offer(store, flags, cube, cache)
-        run = stored.described(store, document)
+        document = stored_data.read(store) or _offer(store, flags, cube, cache)
+        run = stored_data.described(store, document)
         fit.require_fit(run, cube, flags)
         if run.forecasts is None:
             return run
-        climatology = stored.climatology(store, document, cache)
+        climatology = stored_data.climatology(store, document, cache)
         return replace(run, forecasts=replace(run.forecasts, climatology=climatology))
     except Damaged as error:
         raise SyncError(f"the run's normalisation cannot be read: {error}") from None
@@ -48,15 +50,17 @@ def agree_on_data(flags: Namespace, cube: Cube) -> Contents:
         ) from None
 
 
-def _offer(store: Store, flags: Namespace, cube: Cube, cache: Path) -> stored.Document:
+def _offer(store: Store, flags: Namespace, cube: Cube, cache: Path) -> stored_data.Document:
     """A run of an earlier release has no description, and must not get one that misfits it."""
     if (released := store.read(_RELEASED_KEY, dict[str, Any])) is not None:
         fit.require_released_fit(released, cube)
     with tempfile.TemporaryFile(dir=cache) as scratch:
         own = TASKS[flags.task].described(cube, flags, scratch)
+        own = replace(own, reading=as_read(flags, cube))
         if (run := read_run(store)) is not None:
-            if (document := stored.read(store)) is not None:  # A site has founded it meanwhile.
+            # Another site may have founded the run meanwhile.
+            if (document := stored_data.read(store)) is not None:
                 return document
             sizes = (math.prod(each.shape) for each in run.tensors if each.role == "parameter")
             fit.require_size(sum(sizes), own)
-        return stored.claim(store, own)
+        return stored_data.claim(store, own)

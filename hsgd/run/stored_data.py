@@ -1,4 +1,4 @@
-"""The run's data in the store: one checked document, and files of plain numbers that it names."""
+"""What `hsgd train` stores about its data: a checked document, and files of plain numbers."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import secrets
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
@@ -57,6 +58,14 @@ class _Description(TypedDict):
     classes: list[int]
 
 
+class _Reading(TypedDict):
+    suffix: str
+    variables: list[str]
+    layout: str | None
+    fill_value: float | None
+    select: list[tuple[str, int]]
+
+
 class _Piece(Struct, frozen=True, array_like=True):
     size: Annotated[int, Meta(ge=1, le=_PIECE_BYTES)]
     crc: int
@@ -76,6 +85,7 @@ class Document(Struct, frozen=True, kw_only=True):
     Attributes:
         token: names the folder of its files.
         arrays: a safetensors file of the means, deviations and coordinates that ``data`` names.
+        reading: how the first site read its files, for predictions from files like those.
     """
 
     version: int = VERSION
@@ -85,6 +95,7 @@ class Document(Struct, frozen=True, kw_only=True):
     shape: tuple[_Size, _Size, _Size, _Size]
     arrays: list[_Piece]
     forecasts: _Forecasts | None = None
+    reading: _Reading | None = None
 
 
 def read(store: Store) -> Document | None:
@@ -126,6 +137,7 @@ def claim(store: Store, own: Contents) -> Document:
         shape=msgspec.convert(own.shape, tuple[int, int, int, int]),
         arrays=upload("arrays", file),
         forecasts=forecasts,
+        reading=msgspec.convert(own.reading, _Reading) if own.reading else None,
     )
     # The files come first, so that whoever sees the document finds them.
     winner = store.claim(KEY, msgspec.json.decode(msgspec.json.encode(document)))
@@ -147,7 +159,21 @@ def described(store: Store, document: Document) -> Contents:
     forecasts = None
     if (given := document.forecasts) is not None:
         forecasts = Forecasts(given.lead, given.season, torch.empty(0))
-    return Contents(document.architecture, {}, data, document.shape, {}, forecasts)
+    reading = dict(document.reading or {})
+    return Contents(document.architecture, {}, data, document.shape, reading, forecasts)
+
+
+def in_memory(store: Store, document: Document) -> Contents:
+    """Fetch the run's contents with their climatology, and keep nothing on disk."""
+    contents = described(store, document)
+    if contents.forecasts is None or document.forecasts is None:
+        return contents
+    fetched = bytearray()
+    for piece in _fetch(store, document.token, "climatology", document.forecasts.climatology):
+        fetched += piece
+    values = np.frombuffer(fetched, "<f4").reshape(_climatology_shape(document, document.forecasts))
+    forecasts = replace(contents.forecasts, climatology=torch.from_numpy(values))
+    return replace(contents, forecasts=forecasts)
 
 
 def climatology(store: Store, document: Document, cache: Path) -> torch.Tensor:
