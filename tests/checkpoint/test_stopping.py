@@ -6,6 +6,7 @@ import pytest
 
 import hsgd
 from hsgd import Level
+from hsgd.engine.observers import Observer
 from tests.checkpoint.processes import descendants, is_running, killing_descendants, signal_each
 from tests.commands import HSGD, ON_LOOPBACK, TORCHRUN, started, wait_until
 from tests.helpers import parameter, push, wrap
@@ -32,6 +33,7 @@ def test_sigterm_under_torchrun_gives_a_checkpoint(tmp_path, trainer, reaches):
         errors = agent.communicate(timeout=150)[1]
     saved = [*tmp_path.glob("saved"), *tmp_path.glob("saved.ckpt"), *tmp_path.glob("checkpoint-*")]
     assert len(below) >= 4 and len(saved) == 1 and "DataLoader worker" not in errors, errors
+    assert agent.returncode != 0  # A scheduler must not take the run for finished.
     assert all(weight > 0 for weight in hsgd.load_mean(saved[0]).values())
     wait_until(lambda: not any(map(is_running, below)))
 
@@ -101,3 +103,30 @@ def rewound_while_stopping(group, store):
 def test_a_site_stops_at_once_though_a_rewind_takes_its_count_back(ranks, tmp_path):
     first, second = ranks(2, rewound_while_stopping, tmp_path)
     assert first == second and len(first) == 44 and first[-1] < 10 < 40 < max(first)
+
+
+def asked_to_stop_in_a_pause(group, store):
+    sites, taken = hsgd.Sites(store, "oslo", quorum=1), 0
+    optimizer = wrap(group, [weight := parameter(0.0)], [Level(2), Level(4)], sites=sites)
+    with hsgd.StopSignal(optimizer, process_group=group) as stop:
+
+        class Requesting(Observer):
+            def on_pause(self, reason):
+                if reason and group.rank() == 1:
+                    stop.request()
+
+        optimizer.run.observers.append(Requesting())
+        while taken < 400 and not stop.agreed():
+            time.sleep(0.02)
+            push(optimizer, weight, 1.0)
+            taken += 1
+            if (group.rank(), taken) == (0, 5):
+                hsgd.Run(store).pause()
+    optimizer.close()
+    return taken
+
+
+@pytest.mark.slow
+def test_a_site_stops_while_its_run_is_paused(ranks, tmp_path):
+    first, second = ranks(2, asked_to_stop_in_a_pause, tmp_path)
+    assert 8 <= first == second < 400 and hsgd.Run(tmp_path).status().steps == 8

@@ -155,3 +155,13 @@ def test_a_description_with_no_data_flags_opens_and_a_damaged_one_is_named(forec
     next(tmp_path.glob("store/train/*/climatology.0")).write_bytes(b"short")
     with pytest.raises(hsgd.CheckpointError, match=r"climatology\.0 is damaged"):
         hsgd.load_model("store")
+
+
+@pytest.mark.slow
+def test_the_export_of_a_sharded_run_is_the_file_that_the_run_wrote(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = "--data=synthetic --task=mae --window=4 --dim=8 --heads=2 --steps=8 -I2 -G4"
+    words += f" --workers=1 --model-parallel=2 --site=oslo --quorum=1 --store={tmp_path}/store"
+    assert main(["train", *words.split(), f"--out={tmp_path}/out"]) == 0
+    assert main(["export", "store", "--out=exported"]) == 0
+    assert_close(load_file("exported"), load_file("out/model.safetensors"), rtol=0, atol=0)
