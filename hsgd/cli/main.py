@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from hsgd.cli import devices, ranks, settings
 from hsgd.cli.check import check
 from hsgd.cli.combine import combine
+from hsgd.cli.export import export_model
 from hsgd.cli.flags import UsageError, build_parser
 from hsgd.cli.plan import print_plan
 from hsgd.cli.predict import predict
@@ -29,6 +30,7 @@ _SIMPLE = {
     "run": steer,
     "combine": combine,
     "predict": predict,
+    "export": export_model,
     "schedule": print_schedule,
 }
 

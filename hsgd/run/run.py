@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from hsgd.comm.store.key import Key
 from hsgd.errors import NoCheckpoint, SyncError, brief, require_int
 from hsgd.run.facts import PastOrder, Status
 from hsgd.sites.settings import Address, Sites, require_extra
@@ -49,7 +50,7 @@ class Run:
         store: Any,
         *,
         store_options: Mapping[str, Any] | None = None,
-        key: str | None = None,
+        key: str | Key | None = None,
     ) -> None:
         require_extra()
         from hsgd.comm.store.history import History

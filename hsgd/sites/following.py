@@ -16,6 +16,9 @@ from hsgd.sites.site import Site
 from hsgd.sites.state import SharedState
 from hsgd.sites.transfer import SlicesOnRanks
 
+#: Rounds are fetched side by side while they add up to no more than this.
+_FETCHED_BYTES = 2**26
+
 
 def follow_history(
     site: Site, shared: SharedState, last: Record | None, has_state: bool, step: int
@@ -50,6 +53,10 @@ def follow_history(
             passed.append(record)
 
     def replay_on_all(records: list[Record]) -> None:
+        for batch in in_batches(records):
+            replay_batch(batch)
+
+    def replay_batch(records: list[Record]) -> None:
         # All ranks fetch before any replays, since shards take a flat spectrum's step together.
         dispatch.on_all(fetch, records)
         for at, (record, payload) in enumerate(fetched):
@@ -71,6 +78,13 @@ def follow_history(
     return [new[round_] for round_ in sorted(new)]
 
 
+def in_batches(records: list[Record]) -> list[list[Record]]:
+    """Cut records into batches that are small enough to be fetched before any is replayed."""
+    largest = max(sum(part.size for part in record.parts[:2]) for record in records)
+    count = max(_FETCHED_BYTES // max(largest, 1), 1)
+    return [records[at : at + count] for at in range(0, len(records), count)]
+
+
 def opened(
     shared: SharedState, store: Store, tables: Tables, records: Sequence[Record]
 ) -> list[tuple[Record, RankPayload]]:
@@ -84,8 +98,5 @@ def opened(
         payload.open(record)
         payload.missing()
 
-    # Large rounds come one at a time, since each has several requests in flight already.
-    step = 1 if shared.bytes_in(fragments[0]) > MOST_FILE_BYTES else len(pairs)
-    for at in range(0, len(pairs), step):
-        store.clock.together([functools.partial(fetch, *pair) for pair in pairs[at : at + step]])
+    store.clock.together([functools.partial(fetch, *pair) for pair in pairs])
     return pairs

@@ -123,7 +123,8 @@ class RoundFormat:
         shares = shares_of(parts)
         scales = scales_of(parts, shares) if self.kind == "change" else [1.0] * len(parts)
         rows = [row for row in zip(parts, shares, scales, strict=True) if row[1] or aggregates]
-        return Weighing(*zip(*rows, strict=True), aggregates)  # type: ignore[call-arg]
+        counted, own_shares, own_scales = zip(*rows, strict=True)
+        return Weighing(counted, own_shares, own_scales, aggregates)
 
     def combined(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsgd.comm.store import slicing
+from hsgd.comm.store import gaps, slicing
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Record, RunSpec, Snapshot, TensorFacts, next_round
-from hsgd.comm.store.history import History, read_run
+from hsgd.comm.store.history import BrokenHistory, History, read_run
 from hsgd.comm.store.presence import PeerTable
 from hsgd.comm.store.store import Store
 from hsgd.comm.store.tables import Tables
@@ -24,7 +25,7 @@ from hsgd.rules.description import replaying_level
 from hsgd.rules.storage import HOST
 from hsgd.schedule.level import Level
 from hsgd.sites import tensor_io
-from hsgd.sites.following import opened
+from hsgd.sites.following import in_batches, opened
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.run_tensors import box_of, buffers_of, fragments_of, parameter_boxes
 from hsgd.sites.settings import Address, Sites
@@ -94,7 +95,14 @@ class ModelReader:
         """Fetch what has been committed since the last call."""
         history = self._history
         has_state, self._has_guessed = self.round is not None and not self._has_guessed, False
-        self.last = history.follow(self.last, has_state, self._load, self._replay)
+        try:
+            self.last = history.follow(self.last, has_state, self._load, self._replay)
+        except BrokenHistory:
+            if (gap := gaps.find(history)) is None:
+                raise
+            self.restore(gap.sound)
+            self.last = gap.sound.last
+            warnings.warn(f"{gap}: this is round {next_round(self.last)}'s model", stacklevel=4)
         if self._is_stuck and history.snapshot_index().snapshots[0] > (self.round or 0):
             self.last = history.follow(None, False, self._load, self._replay)
         if not self._is_stuck:
@@ -137,7 +145,8 @@ class ModelReader:
             self._is_stuck, records = not ends or ends[-1] is not records[-1], ends[-1:]
         if not records:
             return
-        for record, payload in opened(self._shared, self._store, self._tables, records):
+        batches = (opened(self._shared, self._store, self._tables, e) for e in in_batches([*records]))
+        for record, payload in itertools.chain.from_iterable(batches):
             if payload.slices is not None:
                 mean = _ReadSlices(payload)
                 slicing.complete(

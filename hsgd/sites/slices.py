@@ -141,7 +141,8 @@ class Slices:
     def _entry(self, at: int) -> Entry:
         box, role = self._boxes[at], self._form.role(self._boxes[at])
         dtype = name_of(torch.uint8 if role == "change" else box.dtype)
-        return Entry(role, box.name, box.corner, box.shape, dtype, *self._starts[at : at + 2], 0)
+        start, stop = self._starts[at : at + 2]
+        return Entry(role, box.name, box.corner, box.shape, dtype, start, stop, 0)
 
     def _cut_near(self, position: int) -> tuple[int, int]:
         """Find the box, and the value in it, at which to cut near this byte."""

@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
 from hsgd.comm.store.faults import Damaged
 from hsgd.comm.store.pieces import Bytes, Pieces
 
-SEGMENT_BYTES, _TAG_BYTES, _NONCE_BYTES, _NAME_TAG_BYTES = 2**18, 16, 12, 12
+SEGMENT_BYTES, _TAG_BYTES, _NONCE_BYTES, _NAME_TAG_BYTES = 2**14, 16, 12, 12
 _STRIDE = SEGMENT_BYTES + _TAG_BYTES
 _MAGIC = b"hsgd\0\0\0\1"
 # The magic, the writer, the number of its write, the plain size and a salt.

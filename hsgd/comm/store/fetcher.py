@@ -166,7 +166,7 @@ class Fetcher:
         whole = first, min(first + stream.file_bytes, stream.total)
         stored = [frames.stored_span(stream, span) for span in spans]
         if is_guess or ranges.size(spans) < _NEARLY_ALL * (whole[1] - first):
-            pieces = [*map(memoryview, self.store.ranges(key, stored))]
+            pieces = [memoryview(piece) for piece in self.store.ranges(key, stored)]
         else:
             data = memoryview(self.store.get(key, size := frames.stored_span(stream, whole)[1]))
             require_size(key, len(data), size)
