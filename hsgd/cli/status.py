@@ -15,7 +15,7 @@ from hsgd.run.facts import PastOrder, SiteStatus, Status
 #: The exit status for a run that has stalled. Errors have 1 and 2.
 STALLED = 3
 _COLUMNS = "site|state|last round|missed|weight|workers|period|steps/s|late, s|steps"
-_SHOWN_ORDERS = 5
+_SHOWN_ORDERS, _SHOWN_FIGURES = 5, 4
 
 
 def print_status(flags: Namespace) -> int:
@@ -26,7 +26,7 @@ def print_status(flags: Namespace) -> int:
         status = run.status(watch)
         states = {name: site.state == "silent" for name, site in status.sites.items()}
         if (news := (status.round, status.state, status.pending, states)) != shown:
-            figures, orders = dict[str, float](), run.history()
+            figures, orders = run.latest_metrics(), run.history()
             text = _as_json if flags.json else _as_text
             print(text(status, figures, orders), flush=True)
         if not flags.follow or status.stalled or status.state in ("finished", "stopped"):
@@ -50,7 +50,10 @@ def _as_text(status: Status, figures: dict[str, float], orders: list[PastOrder])
         state.append(f"{status.progress:.1%} done")
     if status.seconds_left is not None:
         state.append(f"about {timedelta(seconds=round(status.seconds_left))} left")
-    state += [f"{_printable(name)} {value:.4g}" for name, value in figures.items()]
+    # The losses come first, and a value that is not finite has been stored as None.
+    for name in sorted(figures, key=lambda name: "loss" not in name)[:_SHOWN_FIGURES]:
+        value = "not finite" if figures[name] is None else f"{figures[name]:.4g}"
+        state.append(f"{_printable(name)} {value}")
     rows = [_COLUMNS.split("|")]
     rows += [[name, *_row(site)] for name, site in status.sites.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

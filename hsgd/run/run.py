@@ -106,6 +106,25 @@ class Run:
             if not self._goes_on_after(reader.last, timeout.total_seconds()):
                 return
 
+    def metrics(self) -> list[dict[str, Any]]:
+        """List what was logged, by round: each site's figures, and their "mean" by samples."""
+        from hsgd.run import metrics
+
+        return metrics.metrics(self._history.store, self._history.run)
+
+    def latest_metrics(self) -> dict[str, float]:
+        """Give the newest value of each name: the sites' mean, or what an evaluator has logged."""
+        from hsgd.run import metrics
+
+        found = metrics.latest(self._history.store, self._history.run).values()
+        return {name: own["value"] for by_name in found for name, own in by_name.items()}
+
+    def log(self, round: int, /, **values: float | Tensor) -> None:
+        """Add figures of a round's model, such as a held-out loss, to the run's metrics."""
+        from hsgd.run import metrics
+
+        metrics.log(self._history.store, self._history.run, round, **values)
+
     def keep(self, round: int | None = None) -> int:
         """Pin the newest round, or another that the store still has, and return its number."""
         from hsgd.comm.store import keeping

@@ -177,8 +177,10 @@ def test_all_of_a_sites_ranks_obey(ranks, tmp_path):
 def test_status_shows_progress_and_exits_with_3_once_the_run_has_stalled(tmp_path, capsys):
     a = Site(tmp_path, "a", size=100, grace=0.4)
     a.mark(hsgd.SharedBatches(a.optimizer, range(100), 2), stop=20, seconds=0.01)
+    hsgd.Run(tmp_path).log(4, loss=0.25)
     assert main(["status", str(tmp_path)]) == 0
-    assert "It is training; 40.0% done; about 0:00:0" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "It is training; 40.0% done; about 0:00:0" in said and "left; loss 0.25." in said
     assert main(["status", str(tmp_path), "--json"]) == 0
     shown = json.loads(capsys.readouterr().out)
     assert [shown[key] for key in ("round", "steps", "samples", "progress")] == [4, 20, 40, 0.4]
