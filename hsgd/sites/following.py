@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from hsgd.comm.store.documents import Record, Snapshot, next_round
 from hsgd.comm.store.fetcher import Fetcher
-from hsgd.comm.store.frames import MOST_FILE_BYTES
 from hsgd.comm.store.member import Member
 from hsgd.comm.store.store import Store
 from hsgd.comm.store.tables import Tables

@@ -133,7 +133,9 @@ class RankPayload:
             for at in range(1, len(self._absent), step := self._files_at_once()):
                 asked = self._absent[at : at + step]
                 jobs = [functools.partial(has_come, wanted) for wanted in asked]
-                found = self.fetcher.store.clock.together([*jobs, *[self._fetch_sample] * (at == 1)])
+                found = self.fetcher.store.clock.together(
+                    [*jobs, *[self._fetch_sample] * (at == 1)]
+                )
                 lacking += [wanted for wanted, came in zip(asked, found, strict=False) if not came]
             self._absent = lacking
         return [int(stream.key.rpartition(".")[2]) for stream, _ in self._absent]

@@ -145,7 +145,9 @@ class ModelReader:
             self._is_stuck, records = not ends or ends[-1] is not records[-1], ends[-1:]
         if not records:
             return
-        batches = (opened(self._shared, self._store, self._tables, e) for e in in_batches([*records]))
+        batches = (
+            opened(self._shared, self._store, self._tables, e) for e in in_batches([*records])
+        )
         for record, payload in itertools.chain.from_iterable(batches):
             if payload.slices is not None:
                 mean = _ReadSlices(payload)
