@@ -61,12 +61,15 @@ class Sites:
         for site in range(self.count):
             self._run(site, f"tc qdisc replace dev {_INTERFACE} root {bucket}")
 
-    def widen(self, hub: int, megabits: float) -> None:
-        """Let one site send ``megabits`` to each of the others at once, as a cloud's store can."""
-        place = f"dev {_INTERFACE} parent 1:"
-        self._run(hub, f"tc qdisc replace dev {_INTERFACE} root handle 1: htb")
+    def link_to_hub(self, hub: int, megabits: float, burst_kilobytes: int) -> None:
+        """Give each site this link to the hub, which can serve all at once, as a cloud's can."""
+        # A slow link's queue must still hold some packets.
+        self.shape(megabits, burst_kilobytes, queue_ms=max(100, round(200 / megabits)))
+        place, burst = f"dev {_INTERFACE} parent 1:", f"{burst_kilobytes}kb"
+        self._run(hub, f"tc qdisc del dev {_INTERFACE} root")
+        self._run(hub, f"tc qdisc add dev {_INTERFACE} root handle 1: htb")
         for at in range(1, self.count + 1):
-            rate = f"rate {megabits}mbit burst {self._burst}kb cburst {self._burst}kb"
+            rate = f"rate {megabits}mbit burst {burst} cburst {burst}"
             self._run(hub, f"tc class add {place} classid 1:{at} htb {rate} quantum 1500")
             self._run(hub, f"tc filter add {place} u32 match ip dst 192.0.2.{at} flowid 1:{at}")
 

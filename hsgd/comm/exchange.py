@@ -152,11 +152,20 @@ CaughtUp = Literal["keep", "drop", "restart"]
 
 
 class Report(NamedTuple):
-    """Who was in one round: each contributor's seconds after the first, and why any was refused."""
+    """Who was in one round, and at what pace. All jobs get the same.
+
+    Attributes:
+        lateness: each contributor's seconds after the first, and ``refused`` why any was left out.
+        round_seconds: the longest that a contributor's last round took, without waiting for others.
+        step_seconds: the quickest contributor's step, and ``interval`` the steps of its turns.
+    """
 
     round: int
     lateness: dict[str, float]
     refused: dict[str, str]
+    round_seconds: float = 0.0
+    step_seconds: float = 0.0
+    interval: int = 0
 
 
 class ElasticExchange(Exchange, Protocol):

@@ -115,8 +115,10 @@ class Engine(RoundScheduler):
         current, hierarchy = self.hierarchy, self.resolved(levels)
         if self.context.has_joined and self.state is not None:
             hierarchy = membership.under_the_same_rule(self.state, hierarchy)
-            self.land(None)  # The run's next turn may be due at once under the new period.
-            membership.after_round(self)
+            # A round that has just opened can stay in flight, as the next is a whole turn away.
+            if self.clock != self.turn.began:
+                self.land(None)
+                membership.after_round(self)
 
         def build() -> RuleState | None:
             state = RuleState.of(self.context, hierarchy, self.clock)

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hsgd.errors import MismatchError
 from hsgd.planning import planner, slow_link
-from hsgd.planning.network import Network, Tier
+from hsgd.planning.network import UNTIMED, Network, Tier
+from hsgd.comm.exchange import Report
 from hsgd.planning.workload import Workload
 from hsgd.rules.description import Rule, level_of
 from hsgd.schedule.level import Level
 
-#: A round's requests that follow one another; the planner counts two latencies for a round.
-_REQUESTS_IN_SERIES = 9
+#: A round's requests that follow one another, with a swap of two parts and with slices.
+_REQUESTS_IN_SERIES = 8, 12
+#: What a round's documents, listings and headers take on the leader's link, and for each site.
+_BYTES_OF_A_ROUND, _BYTES_OF_A_SITE = 14_000, 3_000
+#: The overlap follows the second longest of so many rounds, with this much to spare.
+_TIMED_ROUNDS, _SLACK = 12, 1.1
+#: The gain that a shorter period must promise.
+_WORTH_NEW_TIMING = 1.05
 
 
 class StoreLink(NamedTuple):
@@ -34,14 +43,14 @@ def through_store(inside: Network, sites: int, bandwidth: float, round_trip: flo
         replace(t, groups=[[w + at * size for w in g] for at in range(sites) for g in t.groups])
         for t in inside.tiers
     ]
-    # A part goes up and then down. With more than two, the leader fetches all and sends their mean.
-    transfers = 2 if sites <= 2 else sites + 2
-    each_way = 2 * (1 - 1 / sites)
-    last = Tier(
-        [range(sites * size)],
-        bandwidth * each_way / transfers,
-        _REQUESTS_IN_SERIES * round_trip / 2,
-    )
+    # A part goes up, and another down. With slices, a site fetches its share of all parts, sends
+    # their mean, and fetches the others' slices. Large parts do better, as timed rounds then show.
+    transfers = 2 if sites <= 2 else 3 - 1 / sites
+    fixed = _REQUESTS_IN_SERIES[sites > 2] * round_trip
+    fixed += (_BYTES_OF_A_ROUND + sites * _BYTES_OF_A_SITE) / bandwidth
+    # The planner counts two latencies for a round, or three among more than two.
+    each_way, latency = 2 * (1 - 1 / sites), fixed / (2 + (sites > 2))
+    last = Tier([range(sites * size)], bandwidth * each_way / transfers, latency)
     return Network([*tiers, last], inside.coding)
 
 
@@ -70,16 +79,83 @@ def first_levels(
 def best_timing(
     network: Network, workload: Workload, levels: Sequence[Level], longest: int
 ) -> list[Level]:
-    """Find the best periods and overlap for these levels, whose rules must stay."""
-    (*inner, last), found = levels, []
+    """Find the best periods and overlap for these levels, whose rules must stay.
+
+    An overlap hides the whole round, if any period is long enough for that.
+    """
+    last = levels[-1]
+    intervals, needed = slow_link.intervals(last.fragments, longest), _steps_to_hide(network, workload, last)
+    hiding = [interval for interval in intervals if interval > needed] or intervals[-1:]
+    timings = (_with_interval(network, workload, levels, interval) for interval in hiding)
+    return min(timings, key=lambda timing: timing[0])[1]
+
+
+class Retiming:
+    """Follows a run's records with a site's periods and overlap.
+
+    It goes only by figures that all sites are told alike. So they choose the same turns at the same
+    round, and none waits for another's longer period.
+    """
+
+    def __init__(self) -> None:
+        self._seconds, self._steps = deque[float](maxlen=_TIMED_ROUNDS), deque[float](maxlen=3)
+        self._interval = 0
+
+    def hear(self, report: Report) -> None:
+        """Take in a round."""
+        self._seconds += [report.round_seconds] * bool(report.round_seconds)
+        self._steps += [report.step_seconds] * bool(report.step_seconds)
+        self._interval = report.interval or self._interval
+
+    @property
+    def step_seconds(self) -> float:
+        """The step of the site that sets the pace, or 0 until a round has told it."""
+        return statistics.median_low(self._steps or [0.0])
+
+    def as_timed(self, network: Network, workload: Workload, last: Level) -> Network:
+        """Give the last tier the speed at which rounds take as long as they have been seen to."""
+        if not self._seconds:
+            return network
+        seen = sorted(self._seconds)[-2 if len(self._seconds) > _TIMED_ROUNDS // 2 else -1]
+        free = network.with_tier(-1, latency=0.0, bandwidth=UNTIMED)
+        coding = max(slow_link.flights(free, workload, last))
+        slow = free.with_tier(-1, bandwidth=1.0)
+        wire = max(slow_link.flights(slow, workload, last)) - coding
+        return free.with_tier(-1, bandwidth=min(max(wire / max(_SLACK * seen - coding, seen / 10), 1e-3), UNTIMED))
+
+    def levels(
+        self, network: Network, workload: Workload, current: Sequence[Level], longest: int
+    ) -> list[Level] | None:
+        """Return the levels to go on with, unless the ``current`` ones will do."""
+        last = current[-1]
+        assert isinstance(last.period, int)
+        own, best = last.period // last.fragments, best_timing(network, workload, current, longest)
+        # The sites' own periods may differ for a while, as when one has just joined.
+        common = min(max(self._interval or own, 2), max(slow_link.intervals(last.fragments, longest)))
+        cost, kept = _with_interval(network, workload, current, common)
+        hides = kept[-1].overlap_steps >= _steps_to_hide(network, workload, last) / _SLACK
+        is_good = cost <= _WORTH_NEW_TIMING * planner.predict(network, workload, best).cost
+        chosen = kept if hides and is_good else best
+        late, wanted = last.overlap_steps, chosen[-1].overlap_steps
+        fits = chosen[-1].period == last.period and wanted / _SLACK <= late <= 1.5 * wanted + 1
+        return None if fits else chosen
+
+
+def _steps_to_hide(network: Network, workload: Workload, last: Level) -> int:
     flight = max(slow_link.flights(network, workload, last)) / workload.step_seconds
-    for interval in slow_link.intervals(last.fragments, longest):
-        late = min(math.ceil(flight), interval - 1) * bool(last.overlap_steps)
-        timed = replace(last, period=interval * last.fragments, overlap_steps=late)
-        cost, periods, _ = planner.with_last(network, workload, inner, timed)
-        own = (replace(e, period=period) for e, period in zip(inner, periods, strict=False))
-        found.append((cost, [*own, timed]))
-    return min(found, key=lambda candidate: candidate[0])[1]
+    return math.ceil(flight) * bool(last.overlap_steps)
+
+
+def _with_interval(
+    network: Network, workload: Workload, levels: Sequence[Level], interval: int
+) -> tuple[float, list[Level]]:
+    """Return the cost of these levels at this interval, and them with the best inner periods."""
+    *inner, last = levels
+    late = min(_steps_to_hide(network, workload, last), interval - 1)
+    timed = replace(last, period=interval * last.fragments, overlap_steps=late)
+    cost, periods, _ = planner.with_last(network, workload, inner, timed)
+    own = (replace(level, period=period) for level, period in zip(inner, periods, strict=False))
+    return cost, [*own, timed]
 
 
 def own_levels(inside: Network, levels: Sequence[Level]) -> list[Level]:

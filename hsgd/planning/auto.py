@@ -41,7 +41,7 @@ _ROUNDS_BETWEEN, _STEPS_BETWEEN, _SAMPLE_EVERY = 8, 128, 256
 #: The most seconds a hop that are put down to processors rather than to bandwidth.
 _FIXED_COSTS = 0.01
 #: The gain that a change must promise. Other options may cost an exact mean.
-_WORTH_NEW_PERIODS, _WORTH_NEW_TIMING, _WORTH_NEW_OPTIONS = 1.02, 1.05, 1.1
+_WORTH_NEW_PERIODS, _WORTH_NEW_OPTIONS = 1.02, 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +113,7 @@ class Autopilot(Observer):
                 f"the network has {self._inside.workers} workers, not {run.hierarchy.workers}"
                 + ": with sites, Auto's network is that of this site's own" * (store is not None)
             )
-        self.network = self._inside
+        self.network, self._retiming = self._inside, across.Retiming()
         if store is not None:
             self._plan_for(store.sites)
         self._timed: set[int] = set()
@@ -144,16 +144,16 @@ class Autopilot(Observer):
         overdue = self._global_rounds >= _ROUNDS_BETWEEN or steps - self._reviewed >= _STEPS_BETWEEN
         if slow_link.is_slow_link_plan(self._run.hierarchy.levels[-1]):
             overdue = steps - self._reviewed >= _RARER * _STEPS_BETWEEN
-        if self._store is not None:  # The first figure is wanted soon, and whole periods are kept.
-            wait = _RARER * _STEPS_BETWEEN if self._step_seconds else _FIRST_PERIOD
-            ends_period = not self._run.phase % self._run.hierarchy.everyone.period
-            overdue = ends_period and steps - self._reviewed >= wait
+        # Across sites, that costs a message inside the job only, and all sites must act together.
+        overdue = overdue or self._store is not None
         if (overdue or self._sampler.fresh) and steps >= self._run.warmup_steps:
             self._global_rounds, self._reviewed = 0, steps
             self._review(finished)
 
     def on_contributors(self, report: Report) -> None:
-        self._plan_for(len(report.lateness))
+        self._retiming.hear(report)
+        if report.lateness:
+            self._plan_for(len(report.lateness))
 
     def follow_rule(self, rule: Rule) -> None:
         """Before the site joins, plan again for the rule that another has chosen. Collective."""
@@ -230,16 +230,18 @@ class Autopilot(Observer):
         self._pace.restart(ignoring=1)
 
     def _retime(self) -> None:
-        """Change the periods and the overlap, if the step's time calls for that."""
-        if not self._step_seconds:
+        """Change the periods and the overlap, if the times of steps and rounds call for that."""
+        step_seconds = self._auto.step_seconds or self._retiming.step_seconds or self._step_seconds
+        if not step_seconds:
             return
-        workload = replace(self._workload, step_seconds=self._step_seconds)
-        current = self._run.hierarchy.levels
-        best = across.best_timing(self.network, workload, current, self._auto.longest)
-        now, then = (planner.predict(self.network, workload, e).cost for e in (current, best))
-        if now > _WORTH_NEW_TIMING * then:
-            self._run.switch(across.own_levels(self._inside, best))
-            self._record(f"a step takes {1e3 * self._step_seconds:.3g} ms, on {self._links()}")
+        workload = replace(self._workload, step_seconds=step_seconds)
+        current, network = self._run.hierarchy.levels, self.network
+        if self._auto.step_seconds is None:  # Otherwise the run must repeat exactly.
+            network = self._retiming.as_timed(network, workload, current[-1])
+        if levels := self._retiming.levels(network, workload, current, self._auto.longest):
+            self._run.switch(across.own_levels(self._inside, levels))
+            self.network = network
+            self._record(f"a step takes {1e3 * step_seconds:.3g} ms, on {self._links()}")
         self._pace.restart(ignoring=1)
 
     def _is_ours(self, hierarchy: Hierarchy) -> bool:

@@ -45,7 +45,7 @@ from hsgd.sites.own_part import OwnPart
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site
 from hsgd.sites.snapshots import write_share
-from hsgd.sites.standing import Standing
+from hsgd.sites.standing import Standing, report_of
 from hsgd.sites.state import SharedState
 from hsgd.sites.tally import Work
 from hsgd.sites.tensor_index import TensorIndex
@@ -345,7 +345,7 @@ class StoreExchange:
         while self._unheard:
             record = self._unheard.popleft()
             self.standing.hear(record, self.shared.fragment_of(record))
-            self._reports.append(Report(record.round, record.lateness, record.refused))
+            self._reports.append(report_of(record))
 
     def _advance(self, record: Record) -> None:
         before = {part.site for part in self.last.parts} if self.last else set()

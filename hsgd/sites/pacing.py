@@ -21,6 +21,13 @@ class Speed(NamedTuple):
     step_seconds: float
 
 
+def pace_of(speeds: Sequence[Speed]) -> Speed:
+    """Find the longest interval among the sites with the quickest step, and that step."""
+    quickest = min((speed.step_seconds for speed in speeds if speed.step_seconds), default=0.0)
+    quick = (speed for speed in speeds if 0 < speed.step_seconds <= _TOLERATED * quickest)
+    return Speed(max((speed.interval for speed in quick), default=0), quickest)
+
+
 class Pacer:
     """Chooses the steps in this site's next turn from the speeds in a round's record.
 

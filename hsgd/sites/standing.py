@@ -22,7 +22,8 @@ from hsgd.comm.store.documents import (
     turns_after,
 )
 from hsgd.sites.notices import Notices
-from hsgd.sites.pacing import Pacer, Speed
+from hsgd.sites.pacing import Pacer, Speed, pace_of
+from hsgd.comm.exchange import Report
 from hsgd.sites.site import Site
 from hsgd.sites.tally import Tally, Work
 
@@ -223,6 +224,13 @@ class Standing:
         """Take up a saved tally. A state from before there was one has ``steps`` in its turn."""
         fresh = Tally(Work(steps), by_fragment=[Work() for _ in self.tally.by_fragment])
         self.tally = fresh if saved is None else msgspec.convert(saved, Tally, str_keys=True)
+
+
+def report_of(record: Record) -> Report:
+    """Tell a job's observers of a round."""
+    longest = max((part.round_seconds for part in record.parts), default=0.0)
+    interval, step_seconds = pace_of(_speeds(record.parts))
+    return Report(record.round, record.lateness, record.refused, longest, step_seconds, interval)
 
 
 def _speeds(parts: list[Contribution]) -> list[Speed]:

@@ -17,6 +17,8 @@ from hsgd.telemetry.rounds import Row, thinned
 
 #: Puts are so many seconds apart, or more if that keeps them to so many bytes a second.
 _SECONDS_APART, _BYTES_A_SECOND = 2.0, 10_000
+#: On a slow link they take at most this share of the time, so that they hold no round up.
+_SHARE_OF_THE_LINK, _LONGEST_REST = 0.02, 120.0
 _log = logging.getLogger("hsgd")
 
 
@@ -87,8 +89,9 @@ class Uploader:
                     return
                 pending, given = dict(self._pending), self._given
                 self._pending, self._is_urgent = {}, False
-            size = self._try_to_write(pending)
-            next_put = time.monotonic() + max(_SECONDS_APART, size / _BYTES_A_SECOND)
+            began, size = time.monotonic(), self._try_to_write(pending)
+            rest = min((time.monotonic() - began) / _SHARE_OF_THE_LINK, _LONGEST_REST)
+            next_put = time.monotonic() + max(_SECONDS_APART, size / _BYTES_A_SECOND, rest)
             with self._changed:
                 self._tried = given
                 self._changed.notify_all()

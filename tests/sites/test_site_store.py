@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+import msgspec
 import pytest
 import safetensors.torch
 import torch
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 import hsgd
 from hsgd import Level, SyncError
 from hsgd.comm.store.bucket import ObjectBucket
-from hsgd.sites import tensor_io
+from hsgd.sites.own_part import OwnPart
 from tests.helpers import outcome
 from tests.sites.site_jobs import (
     Job,
@@ -67,18 +68,26 @@ def on_bytes(change):
     return spoil
 
 
-def on_values(change):
-    def spoil(monkeypatch, site):
-        upload = tensor_io.upload
+def with_a_short_entry(monkeypatch, site):
+    stream = OwnPart.stream
 
-        def spoiled(store, prefix, items):
-            if f"/{site}." in prefix and prefix.endswith("change.0"):
-                items = [items[0]._replace(values=change(items[0].values)), *items[1:]]
-            return upload(store, prefix, items)
+    def spoiled(self, *given):
+        if f"/{site}." in self._key:
+            first, *others = self._sent
+            self._sent = [msgspec.structs.replace(first, stop=first.start + 64), *others]
+        return stream(self, *given)
 
-        monkeypatch.setattr(tensor_io, "upload", spoiled)
+    monkeypatch.setattr(OwnPart, "stream", spoiled)
 
-    return spoil
+
+def with_nan(monkeypatch, site):
+    write = OwnPart.write
+
+    def spoiled(self, box, values):
+        is_spoilt = f"/{site}." in self._key and box.name == "0.weight"
+        write(self, box, torch.full_like(values, 255) if is_spoilt else values)
+
+    monkeypatch.setattr(OwnPart, "write", spoiled)
 
 
 @pytest.mark.parametrize("site", ["a", "c"], ids=["the closer's", "another's"])
@@ -88,8 +97,8 @@ def on_values(change):
         (on_bytes(lambda data: data[:-9]), "cut short"),
         (on_bytes(lambda data: data + bytes(9)), "is the most"),
         (on_bytes(lambda data: data[:-9] + b"\1" * 9), "checksum"),
-        (on_values(lambda values: values[:64].clone()), "wrong shape"),
-        (on_values(lambda values: torch.full_like(values, 255)), "not finite"),
+        (with_a_short_entry, "wrong shape"),
+        (with_nan, "not finite"),
     ],
 )
 def test_a_bad_part_is_left_out_and_named(tmp_path, monkeypatch, caplog, spoil, cause, site):

@@ -26,7 +26,7 @@ from experiments.common.reporting import Target, kept, parser_for, table, target
 from experiments.common.testbed import TestBedUnavailable
 from hsgd.cli.train import warm_up_then_cosine
 
-_BETWEEN_DEATHS, _FAULTS_IN_A_RUN, _SIDE = 20, 50, 1440
+_BETWEEN_DEATHS, _FAULTS_IN_A_RUN = 20, 50
 
 
 def speed(quick: bool, out: Path) -> list[str]:
@@ -112,54 +112,6 @@ def faults(quick: bool, out: Path) -> list[str]:
         total = sum(threads.map(run, range(runs)), Counter[str]())
     names = "faults", "rounds", "hangs or errors", "diverging", "lost"
     return [table(names, [[total[each] for each in names]])]
-
-
-def traffic(count: int, rounds: int) -> list[Any]:
-    """Threads as sites, on a folder. Each takes five seconds a period."""
-    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a snapshot may be under way
-    with folder as store, ThreadPoolExecutor(count) as threads:
-        models = [torch.nn.Linear(_SIDE, _SIDE, bias=False) for _ in range(count)]
-        sites = [
-            hsgd.HSGD(
-                torch.optim.SGD(each.parameters()),
-                [hsgd.Level(1, compress="int4")],
-                sites=hsgd.Sites(store, f"s{at}", quorum=count),
-            )
-            for at, each in enumerate(models)
-        ]
-
-        def train(site: Any) -> Counter[str]:
-            before = site.run.context.elastic.site.store.tally.copy()
-            for _ in range(rounds):
-                time.sleep(5)
-                site.step()
-            site.close()
-            return site.run.context.elastic.site.store.tally - before
-
-        total = sum(threads.map(train, sites), Counter[str]())
-    part = _SIDE**2 * 4.25 / 8
-    requests = (f"{total[each] / rounds:.0f}" for each in ("put", "get", "list"))
-    return [count, *requests, *(f"{total[e] / rounds / part:.1f}" for e in ("sent", "received"))]
-
-
-def growth(quick: bool, out: Path) -> list[str]:
-    counts, rounds = ((2, 3), 1) if quick else ((2, 4, 8, 16, 32), 8)
-    rows = [kept(out, (each, rounds), functools.partial(traffic, each, rounds)) for each in counts]
-    return [table(["sites", "puts a round", "gets", "listings", "parts up", "parts down"], rows)]
-
-
-def key(quick: bool, out: Path) -> list[str]:
-    cases = [
-        (key_cost.FOLDER, 2**24, None, 120),
-        (key_cost.FOLDER, 2**24, "int4", 120),
-        (key_cost.LOOPBACK, 2**22, None, 120),
-        (key_cost.LINK, 2**22, "int4", 30),
-    ]
-    rows = []
-    for case in [(key_cost.FOLDER, 2**12, None, 6)] if quick else cases:
-        found = kept(out, ("key", case), functools.partial(key_cost.measure, *case))
-        rows.append([f"{case[0]}, {case[1]:,} values, {case[2] or 'float32'}", *found])
-    return [table(["", "a round, ms", "with a key, % longer", "with none again, % longer"], rows)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

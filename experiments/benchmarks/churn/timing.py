@@ -8,7 +8,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,22 +22,36 @@ MEGABITS, ROUND_TRIP = 100, 0.1
 
 
 @contextlib.contextmanager
-def on_the_test_bed(values: int, step: float, period: int, grace: float) -> Iterator[Setting]:
-    """Each site reaches the hub at its link's speed, both ways."""
+def shaped(
+    count: int, megabits: float, round_trip: float
+) -> Iterator[tuple[Setting, Callable[[float], None]]]:
+    """Each site reaches the hub at its link's speed, both ways. The function changes that speed."""
     os.environ.setdefault("RUST_LOG", "error")  # torchft's
     with contextlib.ExitStack() as stack:
-        bed = testbed.Sites(len(NAMES) + 1, MEGABITS, round_trip=ROUND_TRIP)
+        bed = testbed.Sites(count + 1, 1000, round_trip=round_trip)
         stack.callback(bed.close)
-        bed.widen(len(NAMES), MEGABITS)
-        with bed.inside(len(NAMES)):
-            server = stack.enter_context(contextlib.closing(s3_server.S3Server(HUB)))
+
+        def reshape(megabits: float) -> None:
+            # A burst of more than a tenth of a second would let a small part through for free.
+            bed.link_to_hub(count, megabits, min(max(round(megabits * 12.5), 3), 128))
+
+        with bed.inside(count):
+            server = s3_server.S3Server(f"192.0.2.{count + 1}")
+            stack.callback(server.close)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         places = tuple(bed.path(at) for at in range(bed.count))
-        setting = Setting(values, step, period, grace, places, server.options, folder)
+        setting = Setting(0, 0, 0, 0, places, server.options, folder)
         with fleet_in(folder / "up") as fleet:
             fleet.start("hub", functools.partial(_await_server, setting))
             fleet.wait(lambda: fleet.events("up"))
-        yield setting
+        reshape(megabits)
+        yield setting, reshape
+
+
+@contextlib.contextmanager
+def on_the_test_bed(values: int, step: float, period: int, grace: float) -> Iterator[Setting]:
+    with shaped(len(NAMES), MEGABITS, ROUND_TRIP) as (setting, _):
+        yield replace(setting, values=values, step_seconds=step, period=period, grace=grace)
 
 
 def measure(contender: str, setting: Setting, between: int, deaths: int) -> dict[str, Any]:
@@ -103,6 +117,6 @@ def _speed(fleet: Fleet, setting: Setting, since: float) -> float:
 
 
 def _await_server(setting: Setting, _: str, log: jobs.Log) -> None:
-    testbed.move_in(setting.namespaces, len(NAMES))
+    testbed.move_in(setting.namespaces, -1)
     s3_server.wait_until_up(setting.store_options)
     log("up")

@@ -29,14 +29,14 @@ class Tables:
     def write(self, stream: Stream) -> None:
         """Make sure that the store has this stream's table."""
         if stream.table in self._unwritten:
-            self._store.write(_key(stream.table), self._known[stream.table])
+            self._store.write(_key(stream.table), {"entries": self._known[stream.table]})
             self._unwritten.remove(stream.table)
 
     def read(self, stream: Stream) -> Sequence[Entry]:
         """Return this stream's entries, without its sample. Raises ``Damaged``."""
         if stream.table not in self._known:
-            entries = self._store.read(key := _key(stream.table), list[Entry])
-            if entries is None or _hash(entries) != stream.table:
+            found = self._store.read(key := _key(stream.table), dict[str, list[Entry]]) or {}
+            if _hash(entries := found.get("entries", [])) != stream.table:
                 raise Damaged(f"{key} is missing, or fails its checksum")
             self._known[stream.table] = entries
         return self._known[stream.table]

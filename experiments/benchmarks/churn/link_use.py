@@ -1,0 +1,113 @@
+"""How well sites use a slow link to a store: the time spent computing, and a round's length."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import hsgd
+from experiments.benchmarks.churn import timing
+from experiments.benchmarks.churn.jobs import Setting
+from experiments.common import tasks, testbed
+from experiments.common.fleet import fleet_in
+from experiments.common.reporting import Target, kept, table, target_table
+
+#: The link carries the model, in float32, in so many steps of this length.
+_RHO, _STEP_SECONDS = 600, 0.07
+_ROUND_TRIP, _INT4_BITS = 0.02, 4.25
+Log = Callable[..., None]
+
+
+def _sites(setting: Setting, name: str, count: int) -> hsgd.Sites:
+    testbed.move_in(setting.namespaces, int(name[1:]))
+    torch.set_num_threads(1)
+    return hsgd.Sites("s3://hsgd/run", name, quorum=count, store_options=setting.store_options)
+
+
+def _language_model(setting: Setting, count: int, name: str, log: Log) -> None:
+    sites, work = _sites(setting, name, count), tasks.language(int(name[1:]), batch=1)
+    inner = torch.optim.AdamW(work.model.parameters(), 3e-3, fused=True)
+    optimizer = hsgd.HSGD(inner, "auto", model=work.model, sites=sites)
+    stepped: list[float] = []
+    inner.register_step_post_hook(lambda *_: stepped.append(time.monotonic()))
+    due = time.monotonic()
+    for batch in work.batches:
+        optimizer.zero_grad()
+        work.model(*batch).backward()
+        time.sleep(max((due := due + setting.step_seconds) - time.monotonic(), 0))
+        optimizer.step()
+        due += time.monotonic() - stepped.pop()  # The step's length covers the inner update.
+        level, record = optimizer.hierarchy.levels[-1], optimizer.run.context.elastic.last  # type: ignore[attr-defined]
+        log("step", level=repr(level), snapshot=record.round if record and record.writers else None)
+
+
+def time_computing(count: int, seconds: float, step_seconds: float) -> dict[str, Any]:
+    """The clock starts with the last site's first step, so the planner's search counts."""
+    size = sum(each.nbytes for each in tasks.language(0).model.parameters())
+    megabits = 8e-6 * size / (_RHO * step_seconds)
+    with timing.shaped(count, megabits, _ROUND_TRIP) as (setting, _):
+        with fleet_in(setting.folder / "logs") as fleet:
+            names = [f"s{at}" for at in range(count)]
+            for name in names:
+                fleet.start(name, functools.partial(_language_model, replace(setting, step_seconds=step_seconds), count))
+            fleet.wait(lambda: all(fleet.events("step", name) for name in names), 900)
+            began = time.monotonic()
+            time.sleep(seconds)
+            fleet.wait(lambda: not fleet.events("error"))
+            steps = fleet.events("step", after=began)
+    shares = [sum(e["time"] < began + seconds for e in steps if e["site"] == n) for n in names]
+    snapshots = {each["snapshot"] for each in steps} - {None}
+    computing = 100 * statistics.fmean(shares) * step_seconds / seconds
+    return {"computing": computing, "level": steps[-1]["level"], "snapshots": len(snapshots)}
+
+
+def computing(quick: bool, out: Path) -> list[str]:
+    runs = [(2, 5, 0.005)] if quick else [(2, 300, _STEP_SECONDS), (8, 300, _STEP_SECONDS)]
+    found = [kept(out, ("computing", run), functools.partial(time_computing, *run)) for run in runs]
+    pairs = [(run[0], own) for run, own in zip(runs, found, strict=True)]
+    rows = [(count, own["snapshots"], own["level"]) for count, own in pairs]
+    targets = [Target(f"time computing, {n} sites, %", own["computing"], 95) for n, own in pairs]
+    return [table(["sites", "snapshots", "the last level at the end"], rows), target_table(targets)]
+
+
+def _bare_rounds(setting: Setting, count: int, name: str, log: Log) -> None:
+    """A round that blocks takes as long as the shortest period that would hide it."""
+    sites = replace(_sites(setting, name, count), snapshot_after=1000)
+    model = nn.ParameterList(torch.zeros(setting.values // 16) for _ in range(16))
+    inner = torch.optim.SGD(model.parameters())
+    optimizer = hsgd.HSGD(inner, [hsgd.Level(1, compress="int4")], model=model, sites=sites)
+    while True:
+        optimizer.step()
+        log("round")
+
+
+def round_over_wire(count: int, values: int, megabits: float) -> float:
+    """The wire must bring one part, or with slices 2 (1 - 1 / sites) of one."""
+    with timing.shaped(count, 1000, _ROUND_TRIP) as (setting, reshape):
+        with fleet_in(setting.folder / "logs") as fleet:
+            for at in range(count):
+                fleet.start(f"s{at}", functools.partial(_bare_rounds, replace(setting, values=values), count))
+            fleet.wait(lambda: fleet.events("round", "s0"), 300)
+            reshape(megabits)  # Fetching the first model on that link would take minutes.
+            since = time.monotonic()
+            fleet.wait(lambda: len(fleet.events("round", "s0", since)) > 7, 600)
+            times = [each["time"] for each in fleet.events("round", "s0", since)][3:]
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
+    return seconds / (2 * (1 - 1 / count) * values * _INT4_BITS / (1e6 * megabits))
+
+
+def period(quick: bool, out: Path) -> list[str]:
+    runs = [(2, 2**16, 4)] if quick else [(2, 2**22, 4), (8, 2**22, 4)]
+    found = [kept(out, ("period", run), functools.partial(round_over_wire, *run)) for run in runs]
+    pairs = zip(runs, found, strict=True)
+    what = "a round over the wire's limit, {} sites"
+    return [target_table(Target(what.format(run[0]), own, at_most=1.2) for run, own in pairs)]

@@ -1,0 +1,285 @@
+"""Slices and the combiner give one job's result, and keep a site's traffic from growing."""
+
+import functools
+import json
+import sys
+import threading
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import hsgd
+from hsgd import Level, MismatchError, SyncError, TopK
+from hsgd.cli.main import main
+from hsgd.comm.store import frames
+from hsgd.comm.store.bucket import ObjectBucket
+from hsgd.comm.store.documents import Contribution, Stream
+from hsgd.comm.store.slicing import assign
+from hsgd.sites import uplink
+from hsgd.sites.combiner import Combiner, await_run
+from hsgd.sites.payload import RankPayload
+from hsgd.sites.settings import Address
+from tests.commands import started
+from tests.helpers import nesterov
+from tests.sites.bowls import Site, beside, in_step, records, until
+from tests.sites.site_jobs import at_once, close, join, network, one_job, train, values
+
+#: Its largest tensor has several pieces, and ends inside a block.
+WIDE = functools.partial(network, width=13_301)
+RULES = {
+    "plain": Level(2),
+    "one bit": Level(4, compress="sign", outer_optimizer="flat", fragments=2, overlap_steps=1),
+    "median": Level(2, aggregate="median", adaptive_rate=True, compress="bf16"),
+    "top-k": Level(2, compress=TopK(0.3)),
+    "int4 and Nesterov": Level(2, compress="int4", outer_optimizer=nesterov()),
+}
+
+
+def tally_of(site):
+    return site.optimizer.run.context.elastic.site.store.tally
+
+
+def combining(store):
+    """Start a combiner in a thread, once the run exists. Setting its store's ``closed`` kills it."""
+    own = Address(str(store)).open(60)
+    serving = beside(Combiner(own, await_run(own)).serve)
+    until(lambda: list(store.glob("sites/hsgd-combiner*")))
+    return own, serving
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("combiner", [True, False])
+@pytest.mark.parametrize("rule", RULES)
+def test_the_result_is_one_jobs(tmp_path, monkeypatch, rule, combiner):
+    monkeypatch.setattr(frames, "MOST_FILE_BYTES", 2**18)
+    monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 60)
+    monkeypatch.setattr("hsgd.sites.pacing._SECONDS_OF_WAITING", 600)
+    levels, models = [RULES[rule]], [WIDE(seed) for seed in range(3)]
+    sites = [join(tmp_path, f"s{at}", levels, e, 3, weight=1 + at) for at, e in enumerate(models)]
+    serving = combining(tmp_path)[1] if combiner else None
+
+    def run(at):
+        train(models[at], sites[at], at, 7)
+        sites[at].finish()
+        sites[at].close()
+        return values(models[at])
+
+    first, *others = at_once(*(functools.partial(run, at) for at in range(3)))
+    close(first, values(one_job(levels, [1, 2, 3], 7, WIDE).mean_model()))
+    assert all(torch.equal(first, each) for each in others)
+    assert_close(hsgd.load_mean(tmp_path), dict(models[0].state_dict()), rtol=0, atol=0)
+    holders = {holder for record in records(tmp_path) for holder, _ in record["slices"]}
+    assert holders == ({"hsgd-combiner"} if combiner else {"s0", "s1", "s2"})
+    assert serving is None or serving.result(60) == 4
+
+
+@pytest.mark.parametrize(("combiner", "up", "down"), [(False, 1.3, 2.2), (True, 1.15, 1.1)])
+def test_the_busiest_of_eight_sites_moves_few_parts(tmp_path, combiner, up, down):
+    size, levels = 2**16, [Level(1)]
+    sites = [Site(tmp_path, f"s{at}", levels, quorum=8, size=size) for at in range(8)]
+    if combiner:
+        combining(tmp_path)
+    for act in lambda: in_step(sites, 1), lambda: at_once(*(site.finish for site in sites)):
+        before = [tally_of(site).copy() for site in sites]
+        act()
+        moved = [tally_of(site) - own for site, own in zip(sites, before, strict=True)]
+        assert max(each["received"] for each in moved) < down * 8 * size
+    # An eighth of each of two snapshots may be among what a site has sent.
+    assert max(each["sent"] for each in moved) < (up + 1 / 8) * 8 * size
+    assert [site.value for site in sites] == [size] * 8
+
+
+def test_a_record_does_not_grow_with_the_tensors(tmp_path):
+    models = [nn.ParameterList(torch.zeros(8) for _ in range(600)) for _ in range(2)]
+    sites = [join(tmp_path, name, [Level(1)], e) for name, e in zip("ab", models, strict=True)]
+    at_once(*(site.step for site in sites))
+    assert (tmp_path / "rounds/000000000/record.json").stat().st_size < 3000
+
+
+def dying(monkeypatch, victim):
+    """Have this site's job die when it is about to make its slice."""
+    make, store = RankPayload.make_slice, victim.optimizer.run.context.elastic.site.store
+
+    def make_or_die(payload, *given, **named):
+        if payload.fetcher.store is store:
+            store.closed = True
+            raise SyncError("it has died")
+        return make(payload, *given, **named)
+
+    monkeypatch.setattr(RankPayload, "make_slice", make_or_die)
+
+
+def test_another_site_takes_a_dead_ones_slice_from_the_same_parts(tmp_path, monkeypatch):
+    sites = [Site(tmp_path, name, 1, quorum=2, grace=2, size=2**13) for name in "abc"]
+    dying(monkeypatch, sites[1])
+    dead = beside(sites[1].push, 1, 4)
+    assert in_step(sites[::2], 1, 1, 1) == [2 * 2**13] * 2
+    assert isinstance(dead.exception(60), SyncError) and len(records(tmp_path)[0]["slices"]) == 3
+
+
+def test_a_reader_and_a_new_site_finish_a_round_that_all_have_died_in(tmp_path, monkeypatch):
+    sites = [Site(tmp_path, name, 1, quorum=3, grace=1, size=2**13) for name in "abc"]
+    with monkeypatch.context() as patch:
+        for site in sites:
+            dying(patch, site)
+        for dead in [beside(site.push, 1, 1 + at) for at, site in enumerate(sites)]:
+            assert isinstance(dead.exception(60), SyncError)
+    assert hsgd.load_mean(tmp_path)["weight"].unique().tolist() == [2]
+    assert not list(tmp_path.glob("data/*/mean.*"))
+    assert Site(tmp_path, "d", 1, grace=1, size=2**13).x.unique().tolist() == [2]
+
+
+def test_sites_notice_when_the_combiner_comes_and_goes(tmp_path):
+    sites = [Site(tmp_path, name, 1, quorum=3, grace=1, size=2**13) for name in "abc"]
+
+    def holders():
+        count = sites[0].steps + 1
+        assert in_step(sites, 1) == [count * 2**13] * 3
+        return "".join(holder[0] for holder, _ in records(tmp_path)[-1]["slices"])
+
+    assert holders() == "abc"
+    store, serving = combining(tmp_path)
+    assert holders() == "h" and list(hsgd.Run(tmp_path).status().sites) == [*"abc"]
+    # It falls silent, and cannot say that it has left.
+    store.bucket, store.closed = None, True
+    assert serving.exception(60) and [holders(), holders()] == ["h", "abc"]
+
+
+def test_a_damaged_stretch_of_a_part_stays_out_of_the_mean(tmp_path, monkeypatch, caplog):
+    put = ObjectBucket.put
+
+    def spoiled(self, key, data):
+        is_spoilt = "/b." in key and "change" in key and "data" in key
+        put(self, key, data[:200] + bytes(8) + data[208:] if is_spoilt else data)
+
+    monkeypatch.setattr(ObjectBucket, "put", spoiled)
+    sites = [Site(tmp_path, name, 1, quorum=3, size=2**13) for name in "abc"]
+    in_step(sites, 1, 1, 4, 1)
+    assert all(site.x.unique().tolist() == [1, 2] for site in sites)
+    assert "left out site b" in caplog.text and "checksum" in caplog.text
+
+
+def test_slices_go_by_the_links_speeds():
+    def shares(*speeds):
+        stream = Stream("data/0/a", 2**20, 512, 2**20)
+        common = {"token": "", "kind": "change", "weight": 1.0, "streams": [stream]}
+        parts = [Contribution(site=f"s{at}", upload_speed=e, **common) for at, e in enumerate(speeds)]
+        return {each.holder: each.weight for each in assign(parts, has_combiner=False)}
+
+    assert shares(1e6, 0.9e6, 0.8e6) == shares(0, 0, 0) == {"s0": 8, "s1": 8, "s2": 8}
+    assert shares(1e6, 0.5e6, 0.25e6, 1e4) == {"s0": 8, "s1": 4, "s2": 2}
+    assert shares(0, 5e5, 0) == {"s0": 8, "s1": 2, "s2": 8}
+
+
+def test_a_part_is_fetched_while_it_is_still_going_up(tmp_path, monkeypatch):
+    """No site can send its last file until the other has fetched one, so only that can pass."""
+    monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
+    sites = [Site(tmp_path, name, 1, quorum=2, size=2**16) for name in "ab"]
+    in_step(sites, 2)
+    put, ranges, puts = ObjectBucket.put, ObjectBucket.ranges, Counter()
+    fetched = {name: threading.Event() for name in "ab"}
+
+    def site_of(key):
+        return key.split("/")[-1][0] if key.startswith("data/000000002") and "change" in key else None
+
+    def held_back(self, key, data):
+        if site := site_of(key):
+            puts[site] += 1
+            assert puts[site] < 8 or fetched[site].wait(30)
+        put(self, key, data)
+
+    def noted(self, key, spans):
+        found = ranges(self, key, spans)
+        if site := site_of(key):
+            fetched[site].set()
+        return found
+
+    monkeypatch.setattr(ObjectBucket, "put", held_back)
+    monkeypatch.setattr(ObjectBucket, "ranges", noted)
+    assert in_step(sites, 1, 1, 3) == [4 * 2**16] * 2 and puts == {"a": 8, "b": 8}
+
+
+def test_sites_share_a_snapshot(tmp_path):
+    models, levels = [WIDE(seed) for seed in range(3)], [Level(1, outer_optimizer=nesterov())]
+    sites = [join(tmp_path, f"s{at}", levels, model, 3) for at, model in enumerate(models)]
+    at_once(*(functools.partial(train, models[at], sites[at], at, 2) for at in range(3)))
+    snapshot = json.loads(until(lambda: list(tmp_path.glob("snapshots/000000002.json")))[0].read_text())
+    shares = Counter()
+    for file in snapshot["files"]:
+        shares[file["key"].split("/")[-1][:2]] += file["size"]
+    assert len(shares) == 3 and max(shares.values()) < 1.2 * min(shares.values())
+    late = join(tmp_path, "late", levels, model := WIDE(9), 3)
+    assert torch.equal(values(model), values(models[0]))
+    own, theirs = (e.run.context.elastic.shared.items() for e in (late, sites[0]))
+    assert all(torch.equal(a.values, b.values) for a, b in zip(own, theirs, strict=True))
+
+
+class Link:
+    """A clock, and a store that only lets time pass, during which parts go up every ten seconds."""
+
+    def __init__(self):
+        self.clock, self.time, self.uplink, self.due = self, 0.0, None, 0.0
+
+    def now(self):
+        return self.time
+
+    def pause(self, *_):
+        self.time += 0.01
+        if self.time >= self.due:
+            self.due += 10
+            with self.uplink.sending_part(4e6):
+                self.time += 4
+
+
+def test_a_snapshot_goes_up_only_between_parts():
+    link = Link()
+    link.uplink = uplink.Uplink(link)
+    while link.time < 11:
+        link.pause()
+    sent = 0
+    while link.time < 100:
+        sent += (size := link.uplink.room())
+        link.time += size / 1e6
+        assert link.time < link.due
+    assert sent > 0.9 * 6e6 * 9
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_compressed_end_leaves_all_sites_equal_near_the_exact_mean(tmp_path, count):
+    levels, found = [Level(4, compress="sign", outer_optimizer="flat")], {}
+    for end in "exact", "compressed":
+        models = [network(seed, 400) for seed in range(count)]
+        options = {"quorum": count, "sites": {"end": end}}
+        sites = [join(tmp_path / end, f"s{at}", levels, e, **options) for at, e in enumerate(models)]
+        at_once(*(functools.partial(train, models[at], sites[at], at, 4) for at in range(count)))
+        anchor = values(models[0])
+        at_once(*(functools.partial(train, models[at], sites[at], at, 3) for at in range(count)))
+        at_once(*(site.finish for site in sites))
+        assert all(torch.equal(values(models[0]), values(model)) for model in models)
+        assert_close(hsgd.load_mean(tmp_path / end), dict(models[0].state_dict()), rtol=0, atol=0)
+        size = records(tmp_path / end)[-1]["parts"][0]["streams"][0]["size"]
+        found[end] = size, values(models[0])
+    (whole, exact), (coded, near) = found.values()
+    assert coded < whole / 5 and 0 < (near - exact).norm() < 0.15 * (exact - anchor).norm()
+    with pytest.raises(MismatchError, match="end='compressed'"):
+        join(tmp_path / end, "late", levels, network(0, 400), sites={"end": "exact"})
+
+
+def test_what_takes_a_users_code_is_refused(tmp_path, capsys):
+    levels = [Level(1, aggregate=lambda changes, shares: changes[0])]
+    with pytest.raises(ValueError, match="of your own"):
+        join(tmp_path, "a", levels, network(), sites={"end": "compressed"})
+    join(tmp_path, "a", levels, network()).close()
+    assert main(["combine", str(tmp_path)]) == 1 and "lacks" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_command_waits_for_the_run_and_ends_with_it(tmp_path):
+    with started(sys.executable, "-m", "hsgd", "combine", tmp_path) as process:
+        sites = [Site(tmp_path, name, 1, quorum=3, size=2**13) for name in "abc"]
+        until(lambda: list(tmp_path.glob("sites/hsgd-combiner*")))
+        assert at_once(*(functools.partial(site.finish, 2) for site in sites)) == [2 * 2**13] * 3
+        assert "3 rounds were combined" in process.communicate(timeout=60)[0]
