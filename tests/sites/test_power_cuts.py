@@ -78,12 +78,12 @@ def test_sites_that_restart_together_rewind_once(tmp_path):
 
 @pytest.mark.slow
 def test_an_empty_snapshot_is_passed_over_on_the_way(tmp_path):
-    job = site(tmp_path, "a", snapshot_after=4.5)
-    models = [job.train(1) for _ in range(7)]
+    (job := site(tmp_path, "a", snapshot_after=0.1)).train(1)
     wait_until(lambda: any(tmp_path.glob("snapshots/0*.json")))
     job.optimizer.close()
-    empty(tmp_path, "data/*/*state*", "rounds/*06/record*")
-    close(values((job := site(tmp_path, "a")).model), models[5])
+    models = trained(tmp_path, 3)
+    empty(tmp_path, "data/*/*state*", "rounds/*03/record*")
+    close(values((job := site(tmp_path, "a")).model), models[2])
     job.optimizer.close()
 
 
