@@ -56,11 +56,12 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, summary in (
         ("train", _train, "Train a many-channel vision transformer, here or under torchrun."),
+        ("export", _export, "Write the model of a run in an object store as safetensors."),
         ("predict", _predict, "Write a trained model's forecasts, classes or reconstructions."),
         ("check", _check, "Verify rounds and a checkpoint on a cluster, and print its links."),
         ("status", _status, "Show a run's progress and its sites. Exits with 3 if it has stalled."),
         ("run", _run, "Pause, stop, rewind or otherwise steer a run in an object store."),
-        ("report", _report, "Draw the logs of one or more runs on one HTML page."),
+        ("report", _report, "Draw one or more runs on one HTML page, from logs or stores."),
         ("plan", _plan, "Choose levels, from a run's logs or from a cluster's stated figures."),
         ("schedule", _schedule, "Choose each site's hours, by forecasts of carbon or price."),
     ):
@@ -114,15 +115,16 @@ def _check(section: _Section) -> None:
 
 def _report(section: _Section) -> None:
     add = section("runs")
-    add("runs", nargs="+", type=_path, metavar="RUN", help="a run's folder, or one log")
-    add(
-        "-o", "--out", type=_path, help="the page (default: report.html in or beside the first run)"
-    )
+    add("runs", nargs="+", metavar="RUN", help="a store's URL or folder, a run's logs, or one log")
+    add("-o", "--out", type=_path,
+        help="the page (default: report.html, beside logs; for a store, here)")  # fmt: skip
+    add("--tensorboard", type=_path, metavar="FOLDER",
+        help="for its files (default: beside the page, for a run across sites)")  # fmt: skip
 
 
 def _plan(section: _Section) -> None:
     add = section("a run, whose figures the flags below replace")
-    add("run", nargs="?", type=_path, metavar="RUN", help="a folder that a Monitor has written")
+    add("run", nargs="?", metavar="RUN", help="a folder that a Monitor has written, or a store")
 
     add = section("the cluster, with a figure for each tier, innermost first")
     add("--tree", nargs="+", type=_whole(1), metavar="N", help="8 4 is 4 groups of 8 workers")
@@ -174,11 +176,19 @@ def _reading(add: Callable[..., object]) -> None:
     add("--cache", type=_path, help="folder for normalised data (default: ~/.cache/hsgd)")
 
 
+def _export(section: _Section) -> None:
+    add = section("the model")
+    add("store", help="the run's URL or folder")
+    add("-o", "--out", type=_path, metavar="FILE", help="(default: RUN-round-R.safetensors)")
+    add("--round", type=_whole(0), help="one that the store has kept (default: the newest)")
+
+
 def _predict(section: _Section) -> None:
     add = section("the prediction")
-    add("model", type=_path, metavar="MODEL", help="a run's folder, or its model.safetensors")
+    add("model", metavar="MODEL", help="a run's folder, its model.safetensors, or its store")
     add("data", nargs="+", metavar="DATA", help="as for train's --data")
     add("-o", "--out", type=_path, required=True, metavar="FILE", help="ending in .nc or .tif")
+    add("--round", type=_whole(0), help="one that a store has kept (default: the newest)")
     add("--frame", type=int, help="to forecast from, counted from 0 (default: the last)")
     add("--date", help="of that frame, as in 1993-01-16, where the data does not give it")
     add("--device", default="cpu", help="or an accelerator, such as cuda")

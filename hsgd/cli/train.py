@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from hsgd import HSGD, Monitor, Pauses, RunEnded, StopSignal, TransportOptions, dchag
 from hsgd.cli import devices
-from hsgd.cli.export import export
+from hsgd.cli.final_model import export
 from hsgd.cli.inputs import open_cube
 from hsgd.cli.levels import levels_from
 from hsgd.cli.progress import Progress
@@ -29,7 +29,8 @@ from hsgd.cli.summary import traffic_by_level, traffic_lines
 from hsgd.cli.tasks import TASKS
 from hsgd.data.feeding import Batch, prefetched
 from hsgd.dchag.layout import local
-from hsgd.integrations.common import holding_the_mean
+from hsgd.integrations.common import holding_the_mean, note_loss
+from hsgd.telemetry.publisher import publisher_of
 
 _EVALUATIONS = 5
 
@@ -133,6 +134,7 @@ class Training:
         with self._precision():
             loss = self.task.loss(batch)
         loss.backward()
+        note_loss(optimizer, loss)
         rounds = self._rounds_landed()
         optimizer.step()
         self.scheduler.step()
@@ -178,6 +180,8 @@ class Training:
         scores = _ratios(sums)
         self._has_test_data = any(each["model"][1] for each in from_all(sums) if each)
         self._write("evaluation", step=self.optimizer.steps, value=scores["model"], scores=scores)
+        if publisher := publisher_of(self.optimizer.run):
+            publisher.logged.log({f"held-out {self.task.metric}": scores["model"]})
         return scores
 
     @torch.no_grad()
@@ -216,7 +220,8 @@ class Training:
         lines += [f"  {name}: {score:.4f}" for name, score in scores.items() if name != "model"]
         if self.monitor.sample is not None:
             last = self.monitor.sample.divergence
-            split = f"upward {last.upward:.3g}, downward {last.downward:.3g}"
+            upward = "not measured" if math.isnan(last.upward) else f"{last.upward:.3g}"
+            split = f"upward {upward}, downward {last.downward:.3g}"
             lines.append(f"Gradient divergence at step {last.step}: {split}")
         for step, chosen, _ in (
             self.optimizer.autopilot.decisions if self.optimizer.autopilot else ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import statistics
@@ -22,6 +21,8 @@ from hsgd.engine.observers import Observer
 from hsgd.errors import require_int, require_not_negative, require_positive
 from hsgd.telemetry import energy
 from hsgd.telemetry.journal import Journal
+from hsgd.telemetry.logged import one_number
+from hsgd.telemetry.publisher import publisher_of
 from hsgd.telemetry.steps import PHASES, StepClock
 
 T = TypeVar("T")
@@ -70,21 +71,25 @@ class Monitor(Observer):
     ) -> None:
         optimizer = front_end_of(optimizer)
         self._run = run = optimizer.run
+        self._publisher = publisher_of(run)
         if not isinstance(flops, bool):
             require_positive("flops", flops)
         if carbon_intensity is not None:
             require_not_negative("carbon_intensity", carbon_intensity)
         if tensorboard and directory is None:
             raise ValueError("tensorboard=True needs a directory")
-        self._sampler = None
+        self._sampler: DivergenceSampler | None = None
+        self._helpers: list[Observer] = []
         if divergence_every is not None:
-            every = require_int("divergence_every", divergence_every, 1)
-            self._sampler = DivergenceSampler(run, every)
+            self._measure_divergence(require_int("divergence_every", divergence_every, 1))
         device, self._intensity = run.device, carbon_intensity
         watts = None if watts is None else require_positive("watts", watts)
         neighbours = _ranks_on_this_machine(run)
         self._meter = energy.find_meter(device, watts, neighbours, lambda: run.stopwatch.paused)
         about = {"energy": self._meter and self._meter.source, "carbon_intensity": carbon_intensity}
+        if self._publisher is not None:
+            about["run"] = self._publisher.site.run_id
+            self._publisher.fresh.clear()
         folder = None if directory is None else Path(directory).expanduser()
         self.journal = Journal(run, folder, tensorboard, about)
         self._autopilot, self._decisions_seen = optimizer.autopilot, 0
@@ -100,20 +105,25 @@ class Monitor(Observer):
         self._levels: object = None
         self._clock = StepClock(run.stopwatch, getattr(run.replicas, "model", None), flops)
         run.stopwatch.device = device
-        run.observers += [each for each in (self._sampler, self) if each is not None]
+        run.observers += [*self._helpers, self]
         if hasattr(optimizer, "on_close"):
             optimizer.on_close(self.close)
         weakref.finalize(self, _close_at_exit, weakref.ref(self))
 
     def log(self, named: Mapping[str, Any] | None = None, /, **values: float | Tensor) -> None:
-        """Record figures of this step, such as ``loss``. Those on a GPU are read later."""
+        """Record figures of this step, such as ``loss``. Those on a GPU are read later.
+
+        Across sites, their means over each round and over the site's workers go to the store.
+        """
         if named is not None:
             if not isinstance(named, Mapping):
                 raise TypeError(f"figures need names, as in log(loss=loss), got {named!r}")
             values |= {str(name): value for name, value in named.items()}
         for name, value in values.items():
-            values[name] = _one_number(name, value)
+            values[name] = one_number(name, value)
         self._values.append((time.perf_counter(), self._run.steps, values))
+        if self._publisher is not None:
+            self._publisher.logged.log(values)
 
     def batches(self, batches: Iterable[T]) -> Iterator[T]:
         """The same batches, with the wait for each timed exactly."""
@@ -166,6 +176,8 @@ class Monitor(Observer):
     def on_step(self) -> None:
         lap = self._clock.lap()
         self._laps.append((self._run.steps, *lap))
+        if self._publisher is not None:
+            self._publisher.note_data(lap[2])
         if lap[0] >= self._flush_at:
             self.flush()
 
@@ -195,11 +207,23 @@ class Monitor(Observer):
         elif self._autopilot is not None:  # its first levels were never used
             self._decisions_seen = len(self._autopilot.decisions) - 1
 
+    def _measure_divergence(self, every: int) -> None:
+        if self._publisher is None:
+            self._sampler = DivergenceSampler(self._run, every)
+        else:
+            from hsgd.divergence.across import SiteComparison, SiteSampler  # They need the extra.
+
+            self._helpers.append(
+                sites := SiteComparison(self._run, every, self._publisher.standing)
+            )
+            self._sampler = SiteSampler(self._run, sites, self._publisher.note_divergence)
+        self._helpers.append(self._sampler)
+
     def _close_log(self) -> None:
         if self in self._run.observers:
             self.flush()
             observers = self._run.observers
-            observers[:] = [other for other in observers if other not in (self, self._sampler)]
+            observers[:] = [other for other in observers if other not in (self, *self._helpers)]
             self.journal.close()
 
     def _collect(self) -> None:
@@ -211,6 +235,10 @@ class Monitor(Observer):
         while self._sampler is not None and self._sampler.fresh:
             self.sample = self._sampler.fresh.pop(0)
             self.journal.write_divergence(self.sample)
+        if self._publisher is not None:
+            self._publisher.take_late()
+            self.journal.write_rounds(self._publisher.fresh)
+            self._publisher.fresh.clear()
         if self._totals[0]:
             self._note_levels()
 
@@ -244,7 +272,9 @@ class Monitor(Observer):
             found |= {f"{name}/level_{at}": each for at, each in enumerate(used[name])}
         if self.sample is not None:
             divergence, found["divergence/noise"] = self.sample
-            found["divergence/upward"] = divergence.upward
+            found["divergence/upward"] = (
+                None if math.isnan(divergence.upward) else divergence.upward
+            )
             found["divergence/downward"] = divergence.downward
         found["flops"] = self._clock.flops and self._clock.flops * int(self._totals[0])
         if self._meter is not None:
@@ -255,16 +285,6 @@ class Monitor(Observer):
             if self._intensity is not None:
                 found[f"{label}co2_grams"] = energy.grams_of_co2(joules, self._intensity)
         return {name: value for name, value in found.items() if value is not None}
-
-
-def _one_number(name: str, value: Any) -> float | Tensor:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        # Reading a GPU's tensor now would stall the step, and it may change in place until later.
-        return value.item() if value.is_cpu else value.detach().clone()
-    if not isinstance(value, Tensor | str | bytes):
-        with contextlib.suppress(TypeError):
-            return float(value)
-    raise TypeError(f"{name} must be one number, got {value!r}")
 
 
 def _less(now: Any, before: Any) -> Any:
