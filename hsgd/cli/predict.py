@@ -9,6 +9,7 @@ from hsgd.cli.flags import UsageError
 from hsgd.cli.store_access import address_from
 from hsgd.prediction.model import TrainedModel
 from hsgd.run.trained import load_model
+from hsgd.sites.settings import is_store
 
 _RESULTS = {"classify": "classes", "mae": "reconstructions", "forecast": "forecasts"}
 
@@ -23,6 +24,8 @@ def predict(flags: Namespace) -> None:
 
 
 def _model_from(flags: Namespace) -> TrainedModel:
+    if not is_store(flags.model):  # A file needs no key, so a slip in one does not matter.
+        return load_model(flags.model, flags.device, round=flags.round)
     address = address_from(flags, flags.model)
     try:
         return load_model(

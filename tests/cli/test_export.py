@@ -157,6 +157,26 @@ def test_a_description_with_no_data_flags_opens_and_a_damaged_one_is_named(forec
         hsgd.load_model("store")
 
 
+@pytest.fixture
+def with_a_key(monkeypatch):
+    monkeypatch.setenv("HSGD_KEY", "5a3c" * 16)
+
+
+@pytest.mark.slow
+def test_an_encrypted_store_opens_with_its_key_alone(
+    with_a_key, forecasting, tmp_path, monkeypatch
+):
+    with training(tmp_path / "store", forecasting.model) as take_round:
+        weights = take_round()
+    monkeypatch.delenv("HSGD_KEY")
+    (tmp_path / "run.key").write_text("5a3c" * 16)
+    for words in ("export store --out=model", "predict store data.nc --out=out.nc"):
+        assert main(words.split()) != 0 and main([*words.split(), "--key-file=run.key"]) == 0
+    assert_close(hsgd.load_model("store", key="5a3c" * 16).network.state_dict(), weights)
+    monkeypatch.setenv("HSGD_KEY", "not a key")
+    assert main(["predict", "model", "data.nc", "--out=out.nc"]) == 0
+
+
 @pytest.mark.slow
 def test_the_export_of_a_sharded_run_is_the_file_that_the_run_wrote(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -32,7 +32,8 @@ def test_it_logs_each_followed_round_and_exports_the_best(tmp_path):
         int(at): float(loss) for at, loss in re.findall(r"round (\d+): .* loss (\d+\.\d+)", said)
     }
     assert max(losses) == run.status().round and losses[max(losses)] < losses[min(losses)] - 0.01
-    LOGGED
+    logged = {entry["round"]: entry["evaluated"].get("held_out_loss") for entry in run.metrics()}
+    assert {at: logged[at] for at in losses} == pytest.approx(losses, abs=1e-4)
     held_out = runpy.run_path(str(ROOT / "examples/lora_two_sites.py"))["texts"](str(tiny))[:16]
     exported = AutoPeftModelForCausalLM.from_pretrained(out).eval()
     loss = exported(held_out, labels=held_out).loss.item()
