@@ -150,7 +150,7 @@ class Simulator(FrontEnd):
         self._churn.add(site)
 
     def mean_model(self) -> nn.Module:
-        """A copy of the weighted mean of all workers."""
+        """A copy of the weighted mean of all workers, or of what the levels' aggregates give."""
         with self.averaged():
             return self._stack.copy_of(0)
 

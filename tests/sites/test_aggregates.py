@@ -17,6 +17,12 @@ from tests.released import two_sites_with_a_median as released
 from tests.sites.site_jobs import at_once
 
 
+@pytest.fixture(autouse=True)
+def no_part_is_left_out(monkeypatch):
+    """Otherwise the bad site would be found out of line, and never reach the aggregate."""
+    monkeypatch.setattr("hsgd.comm.store.soundness._Case.excess", lambda case: None)
+
+
 def run(store, level, values, finish=True, weights=(1, 1, 1)):
     """Each site takes one step to its value. Return what they all end with."""
 
