@@ -114,7 +114,8 @@ class Watcher:
 
     def _heartbeats(self, watch: float | None) -> tuple[dict[str, Heartbeat], set[str]]:
         """Read all heartbeats, and name the sites that have fallen silent without leaving."""
-        peers, began = self._peers, time.monotonic()
+        peers, clock = self._peers, self._history.store.clock
+        began = clock.now()
         peers.look()
         beats = first = peers.heartbeats(peers.authors)
         doubtful = {
@@ -123,9 +124,9 @@ class Watcher:
             if beat.state != "left" and (not _looks_fresh(beat) if watch is None else watch)
         }
         while doubtful and not all(peers.is_gone(site, 0) for site in doubtful):
-            if watch is not None and time.monotonic() - began > watch:
+            if watch is not None and clock.now() - began > watch:
                 break
-            time.sleep(min(0.5, min(first[site].beat_seconds for site in doubtful) / 4))
+            clock.sleep(min(0.5, min(first[site].beat_seconds for site in doubtful) / 4))
             peers.look()
             beats = peers.heartbeats(peers.authors)
             doubtful = {site for site in doubtful if beats.get(site) == first[site]}

@@ -45,7 +45,7 @@ class World:
 
     def spawn(self, job, delay=0.0):
         def run():
-            turn.wait()
+            turn.acquire()
             try:
                 job()
             except Died:
@@ -60,7 +60,7 @@ class World:
     def sleep(self, seconds):
         turn = self._queue(seconds)
         self._next()
-        turn.wait()
+        turn.acquire()
 
     def run(self, script):
         def whole():
@@ -77,21 +77,26 @@ class World:
 
     def keep_running(self, name, period=2.0):
         """Restarts it whenever it ends."""
-        job = (Job if self.samples is None else SamplingJob)(self, name, period)
+        job = self.new_job(name, period)
         self.spawn(job.live, self.random.uniform(0, 2 * GRACE) * bool(self.now))
         return job
 
+    def new_job(self, name, period):
+        return (Job if self.samples is None else SamplingJob)(self, name, period)
+
+    def on_created(self, key, data):
+        pass
+
     def _queue(self, delay):
-        heapq.heappush(
-            self._waking, (self.now + delay, next(self.numbers), turn := threading.Event())
-        )
+        (turn := threading.Lock()).acquire()
+        heapq.heappush(self._waking, (self.now + delay, next(self.numbers), turn))
         return turn
 
     def _next(self):
         if not self._waking:
             return self._over.set()
         self.now, _, turn = heapq.heappop(self._waking)
-        turn.set()
+        turn.release()
 
 
 class Job:
@@ -167,7 +172,9 @@ class Job:
     def create(self, key, data):
         def action():
             entry = data, str(next(self.world.numbers))
-            return self.world.objects.setdefault(key, entry) is entry
+            if is_new := self.world.objects.setdefault(key, entry) is entry:
+                self.world.on_created(key, data)
+            return is_new
 
         return self._request(f"create {key}", action)
 
@@ -175,6 +182,10 @@ class Job:
         if (found := self._request(f"get {key}", lambda: self.world.objects.get(key))) is None:
             raise FileNotFoundError(key)
         return found[0]
+
+    def size(self, key):
+        self.get(key, 0)
+        return 1
 
     def keys(self, folder):
         stored = self.world.objects.items()
@@ -241,8 +252,11 @@ class Job:
         self.member = Member(
             self.store, run, self.name, heartbeat, Terms(self.world.quorum, GRACE, 4)
         )
-        self.member.catch_up(None, False, self._load, self._replay)
+        self._catch_up(has_state=False)
         self._settled()
+
+    def _catch_up(self, has_state=True):
+        self.last = self.member.catch_up(self.last, has_state, self._load, self._replay)
 
     def live(self):
         try:
@@ -274,7 +288,7 @@ class Job:
                     state = record.round + 1, "state", self.applied
                     self.member.publish(record, lambda: self._written(*state), 2)
                 return
-        self.member.catch_up(self.last, True, self._load, self._replay)
+        self._catch_up()
 
 
 class SamplingJob(Job):
@@ -288,14 +302,16 @@ class SamplingJob(Job):
     def _train(self):
         if set(self.pending) & set(self.applied):  # The others have taken its samples over.
             self.pending = []
-        committed = totals_after(self.last).trained.get("data", [])
-        request = Request("data", self.world.samples, committed, int(self.period), 1)
-        held = self.leasing.ask(request).held
+        held = self.leasing.ask(self._lease_request()).held
         free = {e for start, stop in held for e in range(start, stop)} - {*self.pending}
         self.turn = sorted(free)[: int(self.period)]
         self.pending = self.pending + self.turn
 
-    def _contribution(self):
+    def _lease_request(self):
+        committed = totals_after(self.last).trained.get("data", [])
+        return Request("data", self.world.samples, committed, int(self.period), 1)
+
+    def _contribution(self, **more):
         trained = {"data": ranges.union([(each, each + 1) for each in self.pending])}
         counts = {"turn_steps": len(self.turn), "new_steps": len(self.pending)}
-        return super()._contribution(trained=trained, **counts)
+        return super()._contribution(trained=trained, **counts, **more)
