@@ -70,6 +70,7 @@ class Run:
 
     def model(self, round: int | None = None) -> dict[str, Tensor]:
         """Fetch a plain state dict: the newest, or that of one of the ``kept`` rounds."""
+        from hsgd.comm.store.keeping import has_whole_pin
         from hsgd.sites.reading import ModelReader, reading_the_model
 
         with reading_the_model():
@@ -77,7 +78,7 @@ class Run:
             if round is None:
                 reader.catch_up()
             else:
-                is_pinned = self._require_kept(round) in history.snapshot_index().pins
+                is_pinned = has_whole_pin(history, self._require_kept(round))
                 reader.restore(history.pin(round) if is_pinned else history.snapshot(round))
             return reader.state_dict()
 

@@ -10,7 +10,10 @@ from torch.testing import assert_close
 
 import hsgd
 from hsgd import Level, NoCheckpoint
+from hsgd.comm.store import orders
+from hsgd.comm.store.history import History
 from hsgd.comm.store.keeping import thinned
+from hsgd.sites.reading import open_run
 from tests.helpers import nesterov
 from tests.sites.bowls import Site, beside, in_step, records, until
 from tests.sites.site_jobs import Job, all_train, close, jobs
@@ -41,6 +44,46 @@ def test_old_rounds_and_pins_stay_loadable_and_the_rest_goes(tmp_path):
     for call in run.model, run.rewind, run.keep:
         with pytest.raises(NoCheckpoint, match=f"round {missing} is not kept.* 5, 6"):
             call(missing)
+
+
+def pinned_with_a_round_to_replay(store):
+    sites = hsgd.Sites(store, "a", quorum=1, snapshot_after=100)
+    a, run = Site(store, "a", sites=sites), hsgd.Run(store)
+    return a, run, a.push(10) and run.keep()
+
+
+@pytest.mark.parametrize("lost", ["rounds/000000001/record.json", "data/000000001/*"])
+def test_a_pin_that_lacks_a_round_is_not_offered_and_not_rewound_to(tmp_path, lost):
+    """An owner who dies while pinning a round that is being removed leaves such a pin."""
+    a, run, kept = pinned_with_a_round_to_replay(tmp_path)
+    a.push(10)
+    run.status()
+    next(tmp_path.glob(lost)).unlink()
+    assert kept not in run.kept()
+    with pytest.raises(NoCheckpoint):
+        run.rewind(kept)
+    assert a.push(5) == 25
+
+
+def test_a_rewind_whose_pin_is_gone_is_passed_over(tmp_path, caplog):
+    a, run, kept = pinned_with_a_round_to_replay(tmp_path)
+    a.push(5)
+    run.release(kept)
+    (tmp_path / "orders").mkdir()
+    (tmp_path / "orders" / "000000000.json").write_text('{"verb": "rewind", "time": 0, "to": 2}')
+    assert a.push(10) == 25 and "a rewind is not obeyed" in caplog.text
+    assert run.status().pending == []
+
+
+def test_a_site_that_wakes_in_a_removed_round_is_not_misled_by_a_later_rewind(tmp_path):
+    a, run = Site(tmp_path, "a"), hsgd.Run(tmp_path)
+    history = History(*open_run(hsgd.Sites(tmp_path, "frozen", quorum=1)))
+    stale = a.push(5) and history.newest()
+    a.push(200)
+    until(lambda: not history.records([1]))
+    run.rewind(kept := run.keep())
+    orders.commit(history, stale, orders.pending_after(history.store, stale), "frozen")
+    assert history.newest(stale).restores == kept
 
 
 class Own(torch.optim.SGD):

@@ -8,7 +8,8 @@ an announcement. One of the two always sees the other.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from hsgd.comm.store import documents
 from hsgd.comm.store.bucket import Damaged
@@ -77,10 +78,15 @@ def tidy(history: History, peers: PeerTable, kept_rounds: int, grace: float) -> 
 def kept(history: History) -> list[int]:
     """List the rounds that have a snapshot or a pin, oldest first."""
     index = history.snapshot_index()
-    rounds = {*index.snapshots, *index.older, *index.pins}
-    if index.watermark and not _is_whole(history, history.run.start):
-        rounds.remove(0)  # Earlier releases have removed the first state.
-    return sorted(rounds)
+    # Whoever has written a snapshot or a pin too late takes it back, but may die before that. And
+    # earlier releases have removed the first state.
+    older = [at for at in index.older if _is_whole(history, history.snapshot, at)]
+    return sorted({*index.snapshots, *older, *(e for e in index.pins if has_whole_pin(history, e))})
+
+
+def has_whole_pin(history: History, round_: int) -> bool:
+    """Whether this round is pinned, and the store has all that the pin names."""
+    return _is_whole(history, history.pin, round_)
 
 
 def pin(history: History, round_: int) -> bool:
@@ -89,8 +95,11 @@ def pin(history: History, round_: int) -> bool:
     No tensor moves: the pin names a snapshot, and the rounds to replay on it.
     """
     store, index = history.store, history.snapshot_index()
+    key = documents.snapshot_key(round_, "pin")
     if round_ in index.pins:
-        return _is_whole(history, history.pin(round_))
+        if has_whole_pin(history, round_):
+            return True
+        store.delete([key])
     if (start := _start_for(index, round_)) is None:
         return False
     try:
@@ -105,10 +114,10 @@ def pin(history: History, round_: int) -> bool:
         return False
     if len(records) < round_ - start:
         return False
-    store.write(key := documents.snapshot_key(round_, "pin"), own)
+    store.write(key, own)
     index = history.snapshot_index()
     is_safe = start in index.snapshots or (start == round_ and start in index.older)
-    if not (is_pinned := is_safe and _is_whole(history, own)):
+    if not (is_pinned := is_safe and has_whole_pin(history, round_)):
         store.delete([key])
     return is_pinned
 
@@ -133,8 +142,14 @@ def _needed(history: History, watermark: int) -> tuple[set[str], set[int]]:
     return {file.key for file in files}, rounds
 
 
-def _is_whole(history: History, snapshot: Snapshot) -> bool:
+def _is_whole(history: History, read: Callable[[int], Snapshot], round_: int) -> bool:
+    store = history.store
     try:
-        return all(history.store.size(file.key) == file.size for file in snapshot.files)
+        snapshot = read(round_)
+        records, files = history.records(snapshot.replay), [*snapshot.files]
+        for record in records:
+            files += record.mean or [file for part in record.parts for file in part.files]
+        sizes = store.clock.together([functools.partial(store.size, file.key) for file in files])
     except (FileNotFoundError, Damaged):
         return False
+    return len(records) == len(snapshot.replay) and sizes == [file.size for file in files]

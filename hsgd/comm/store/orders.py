@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import documents, keeping
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import (
     Control,
@@ -84,6 +84,7 @@ def obeyed(last: Record | None, orders: Orders) -> Control:
 
 def commit(history: History, last: Record | None, orders: Orders, writer: str) -> Record | None:
     """Try to write a control record after ``last``, and return the record that the round has."""
+    orders = [order if _can_be_obeyed(history, last, order) else None for order in orders]
     rewinds = [order.to for order in orders if order is not None and order.verb == "rewind"]
     restores = rewinds[-1] if rewinds else None
     source = last if restores is None else history.pin(restores).last
@@ -106,3 +107,18 @@ def commit(history: History, last: Record | None, orders: Orders, writer: str) -
         suspects=last.suspects if last else {},
     )
     return history.store.write_once(documents.record_key(record.round), record)
+
+
+def _can_be_obeyed(history: History, last: Record | None, order: Order | None) -> bool:
+    """A rewind to a state that is gone would leave a record that no site can get past.
+
+    A site that was frozen may also come here in a round that is long over. The rewind's pin may
+    then be released, or be of a later round. Its record is void, but others must be able to read it.
+    """
+    if order is None or order.verb != "rewind":
+        return True
+    if order.to is None or order.to > next_round(last):
+        return False
+    if not (is_kept := keeping.has_whole_pin(history, order.to)):
+        _log.warning("a rewind is not obeyed: the store no longer has round %d", order.to)
+    return is_kept
