@@ -1,5 +1,7 @@
 """A site that is far out of line does not spoil the model, and a sound one passes."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -161,6 +163,18 @@ def test_sick_sites_do_not_vouch_for_each_other():
 def test_a_high_rate_is_caught_late_in_a_schedule_though_the_run_has_moved_as_far_before():
     rounds = [dict.fromkeys("ab", 0.8**n) for n in range(30)] + [{"a": 0.001, "b": 0.1}]
     assert alarms(rounds)[-1] == "" and alarms(rounds, rate=lambda _, length: length)[-1] == "b"
+
+
+def test_a_high_rate_stays_out_to_the_very_end_of_a_cosine(tmp_path):
+    def train(site, factor):
+        while site.steps < 40:
+            site.inner.param_groups[0]["lr"] = factor * cosine[site.steps]
+            site.push(1)
+        return site.finish()
+
+    cosine = [(1 + math.cos(math.pi * step / 40)) / 2 for step in range(40)]
+    a, b = bowls(tmp_path, 2)
+    assert at_once(lambda: train(a, 1), lambda: train(b, 100)) == pytest.approx([sum(cosine)] * 2)
 
 
 def test_a_new_site_that_would_wipe_the_model_out_is_caught():

@@ -111,7 +111,9 @@ class _Case(NamedTuple):
         # It passes if half of the others have moved about as far.
         over_others = statistics.median_low([_times(own, e) for e in theirs] or [math.inf])
         times = over_others if theirs else 0.0
-        if self.sound is not None:
+        # As a schedule decays, a rate that is still too high would come to pass for a recent one.
+        is_unmended = self.is_suspect and far < FAR and bool(theirs)
+        if self.sound is not None and not is_unmended:
             over_recent = statistics.median_low([_times(own, e) for e in self.sound.recent])
             is_alone = not (theirs or self.is_suspect)
             times = over_recent / _ALONE if is_alone else min(over_others, over_recent)
@@ -127,10 +129,16 @@ class _Case(NamedTuple):
 
     def _has_a_high_rate(self) -> bool:
         """Rates can be compared only under the same optimizer, and they do not move buffers."""
-        alike = (other for other in self.others if other.optimizer == self.part.optimizer)
-        highest = max((rate for other in alike for rate in (other.rates or ())[1:]), default=0.0)
-        own = self.part.rates[2] if self.part.rates and self.key != BUFFERS else 0.0
-        return own > FAR * highest > 0
+        alike = [e.rates for e in self.others if e.rates and e.optimizer == self.part.optimizer]
+        if not (alike and self.part.rates) or self.key == BUFFERS:
+            return False
+        _, first, last = self.part.rates
+        _, their_first, their_last = map(max, zip(*alike, strict=True))
+        # Near a schedule's end the rate falls steeply within a turn, so like is compared with like.
+        was_high = first > FAR * their_first > 0
+        return (was_high and last >= FAR * their_last) or last > FAR * max(
+            their_first, their_last
+        ) > 0
 
 
 def _length_of(part: Contribution, key: str) -> Length | None:
