@@ -177,6 +177,11 @@ def test_a_high_rate_stays_out_to_the_very_end_of_a_cosine(tmp_path):
     assert at_once(lambda: train(a, 1), lambda: train(b, 100)) == pytest.approx([sum(cosine)] * 2)
 
 
+def test_a_suspect_whose_rate_is_still_high_must_not_move_further_than_the_others():
+    rounds = [{"a": 1, "b": length} for length in (1, 100, 2, 0.9, 2)]
+    assert alarms(rounds, rate=lambda site, _: 100 if site == "b" else 1) == ["", "b", "b", "", ""]
+
+
 def test_a_new_site_that_would_wipe_the_model_out_is_caught():
     assert alarms([{"a": 10, "b": 2000}]) == ["b"] and alarms([{"a": 10, "b": 900}]) == [""]
 

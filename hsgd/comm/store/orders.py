@@ -113,7 +113,7 @@ def _can_be_obeyed(history: History, last: Record | None, order: Order | None) -
     """A rewind to a state that is gone would leave a record that no site can get past.
 
     A site that was frozen may also come here in a round that is long over. The rewind's pin may
-    then be released, or be of a later round. Its record is void, but others must be able to read it.
+    then be released, or be of a later round. Its record is void, but must still be readable.
     """
     if order is None or order.verb != "rewind":
         return True

@@ -65,8 +65,10 @@ def judge(
             case = _Case(part, others, key, sound.get(key), part.site in known, is_suspect)
             if (times := case.excess()) is not None:
                 what = "its buffers have" if key == BUFFERS else "its model has"
+                rate = ", at a far higher rate than the others'" * case.has_a_high_rate()
                 faults[part.site] = (
                     f"it is far out of line: {what} moved {times:.3g} times as far as is usual"
+                    + rate
                 )
     passed = [part for part in parts if part.site not in faults]
     for key in {key for part in passed if part.kind == "change" for key in part.lengths}:
@@ -105,15 +107,17 @@ class _Case(NamedTuple):
         if (own := _length_of(self.part, self.key)) is None:
             return None
         theirs = [length for other in self.others if (length := _length_of(other, self.key))]
-        far = _FAR_AT_A_HIGH_RATE if self._has_a_high_rate() else FAR
+        far = _FAR_AT_A_HIGH_RATE if self.has_a_high_rate() else FAR
         # The buffers hold variances, which are squares.
         power = 2 if self.key == BUFFERS else 1
         # It passes if half of the others have moved about as far.
         over_others = statistics.median_low([_times(own, e) for e in theirs] or [math.inf])
         times = over_others if theirs else 0.0
-        # As a schedule decays, a rate that is still too high would come to pass for a recent one.
-        is_unmended = self.is_suspect and far < FAR and bool(theirs)
-        if self.sound is not None and not is_unmended:
+        # A suspect whose rate is still high must not move further than the others. It has lost its
+        # momentum, and a schedule may decay, so its change could soon pass for a recent one.
+        if self.is_suspect and far < FAR and theirs:
+            return times if times > 1 else None
+        if self.sound is not None:
             over_recent = statistics.median_low([_times(own, e) for e in self.sound.recent])
             is_alone = not (theirs or self.is_suspect)
             times = over_recent / _ALONE if is_alone else min(over_others, over_recent)
@@ -127,7 +131,7 @@ class _Case(NamedTuple):
             has_a_sign = own.length > anchor > FAR * own.length / times or times > _ABSURD
         return times if has_a_sign or far < FAR else None
 
-    def _has_a_high_rate(self) -> bool:
+    def has_a_high_rate(self) -> bool:
         """Rates can be compared only under the same optimizer, and they do not move buffers."""
         alike = [e.rates for e in self.others if e.rates and e.optimizer == self.part.optimizer]
         if not (alike and self.part.rates) or self.key == BUFFERS:
