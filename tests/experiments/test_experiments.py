@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
+from experiments.benchmarks.bad_sites import benchmark as bad_sites
 from experiments.benchmarks.carbon import benchmark as carbon
 from experiments.benchmarks.outer_rate import benchmark as outer_rate
 from experiments.benchmarks.simulator_speed import benchmark as simulator_speed
@@ -115,6 +116,15 @@ def test_computed_times_are_those_worked_out_on_paper():
 def test_the_outer_rate_experiment_compares_runs_that_differ(tmp_path, capsys):
     outer_rate.main(["--quick", f"--out={tmp_path}"])
     assert float(rows_of(capsys.readouterr().out)["8 sites, alike"][0].split()[0]) < 0
+
+
+@pytest.mark.slow
+def test_the_bad_sites_experiment_shows_what_the_guard_saves(tmp_path, capsys):
+    bad_sites.main(["--quick", f"--out={tmp_path}"])
+    rows = rows_of(capsys.readouterr().out)
+    guarded, unguarded, alone = map(float, rows["language model, narrow"][2:5])
+    assert guarded == pytest.approx(alone) and unguarded > 1.2 * alone
+    assert rows["false alarms"][0] == "0"
 
 
 @pytest.mark.slow

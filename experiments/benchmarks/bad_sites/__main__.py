@@ -1,0 +1,4 @@
+from experiments.benchmarks.bad_sites.benchmark import main
+
+if __name__ == "__main__":
+    main()
