@@ -105,11 +105,8 @@ def _has_a_live_site(history: History, site: str, grace: float) -> bool:
 
 def _newest_whole(history: History) -> Snapshot | None:
     for round_ in history.snapshot_index().snapshots:
-        try:
-            if keeping.is_whole(history, snapshot := history.snapshot(round_)):
-                return snapshot
-        except Damaged:
-            continue
+        if keeping.is_whole(history, history.snapshot, round_):
+            return history.snapshot(round_)
     return None
 
 
