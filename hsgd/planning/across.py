@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from hsgd.comm.exchange import Report
 from hsgd.errors import MismatchError
 from hsgd.planning import planner, slow_link
 from hsgd.planning.network import UNTIMED, Network, Tier
-from hsgd.comm.exchange import Report
 from hsgd.planning.workload import Workload
 from hsgd.rules.description import Rule, level_of
 from hsgd.schedule.level import Level
@@ -84,7 +84,10 @@ def best_timing(
     An overlap hides the whole round, if any period is long enough for that.
     """
     last = levels[-1]
-    intervals, needed = slow_link.intervals(last.fragments, longest), _steps_to_hide(network, workload, last)
+    intervals, needed = (
+        slow_link.intervals(last.fragments, longest),
+        _steps_to_hide(network, workload, last),
+    )
     hiding = [interval for interval in intervals if interval > needed] or intervals[-1:]
     timings = (_with_interval(network, workload, levels, interval) for interval in hiding)
     return min(timings, key=lambda timing: timing[0])[1]
@@ -121,7 +124,9 @@ class Retiming:
         coding = max(slow_link.flights(free, workload, last))
         slow = free.with_tier(-1, bandwidth=1.0)
         wire = max(slow_link.flights(slow, workload, last)) - coding
-        return free.with_tier(-1, bandwidth=min(max(wire / max(_SLACK * seen - coding, seen / 10), 1e-3), UNTIMED))
+        return free.with_tier(
+            -1, bandwidth=min(max(wire / max(_SLACK * seen - coding, seen / 10), 1e-3), UNTIMED)
+        )
 
     def levels(
         self, network: Network, workload: Workload, current: Sequence[Level], longest: int
@@ -131,7 +136,9 @@ class Retiming:
         assert isinstance(last.period, int)
         own, best = last.period // last.fragments, best_timing(network, workload, current, longest)
         # The sites' own periods may differ for a while, as when one has just joined.
-        common = min(max(self._interval or own, 2), max(slow_link.intervals(last.fragments, longest)))
+        common = min(
+            max(self._interval or own, 2), max(slow_link.intervals(last.fragments, longest))
+        )
         cost, kept = _with_interval(network, workload, current, common)
         hides = kept[-1].overlap_steps >= _steps_to_hide(network, workload, last) / _SLACK
         is_good = cost <= _WORTH_NEW_TIMING * planner.predict(network, workload, best).cost

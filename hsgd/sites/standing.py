@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from hsgd.comm.exchange import Report
 from hsgd.comm.store import totals
 from hsgd.comm.store.documents import (
     Contribution,
@@ -23,7 +24,6 @@ from hsgd.comm.store.documents import (
 )
 from hsgd.sites.notices import Notices
 from hsgd.sites.pacing import Pacer, Speed, pace_of
-from hsgd.comm.exchange import Report
 from hsgd.sites.site import Site
 from hsgd.sites.tally import Tally, Work
 

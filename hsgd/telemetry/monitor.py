@@ -195,7 +195,13 @@ class Monitor(Observer):
 
     def on_contributors(self, report: Report) -> None:
         if self._run.local_workers[0] == 0:
-            self.journal.write("sites", step=self._run.steps, round=report.round, lateness=report.lateness, refused=report.refused)
+            self.journal.write(
+                "sites",
+                step=self._run.steps,
+                round=report.round,
+                lateness=report.lateness,
+                refused=report.refused,
+            )
 
     def on_new_levels(self) -> None:
         self._round_times.clear()

@@ -166,7 +166,9 @@ def test_slices_go_by_the_links_speeds():
     def shares(*speeds):
         stream = Stream("data/0/a", 2**20, 512, 2**20)
         common = {"token": "", "kind": "change", "weight": 1.0, "streams": [stream]}
-        parts = [Contribution(site=f"s{at}", upload_speed=e, **common) for at, e in enumerate(speeds)]
+        parts = [
+            Contribution(site=f"s{at}", upload_speed=e, **common) for at, e in enumerate(speeds)
+        ]
         return {each.holder: each.weight for each in assign(parts, has_combiner=False)}
 
     assert shares(1e6, 0.9e6, 0.8e6) == shares(0, 0, 0) == {"s0": 8, "s1": 8, "s2": 8}
@@ -183,7 +185,9 @@ def test_a_part_is_fetched_while_it_is_still_going_up(tmp_path, monkeypatch):
     fetched = {name: threading.Event() for name in "ab"}
 
     def site_of(key):
-        return key.split("/")[-1][0] if key.startswith("data/000000002") and "change" in key else None
+        return (
+            key.split("/")[-1][0] if key.startswith("data/000000002") and "change" in key else None
+        )
 
     def held_back(self, key, data):
         if site := site_of(key):
@@ -206,7 +210,9 @@ def test_sites_share_a_snapshot(tmp_path):
     models, levels = [WIDE(seed) for seed in range(3)], [Level(1, outer_optimizer=nesterov())]
     sites = [join(tmp_path, f"s{at}", levels, model, 3) for at, model in enumerate(models)]
     at_once(*(functools.partial(train, models[at], sites[at], at, 2) for at in range(3)))
-    snapshot = json.loads(until(lambda: list(tmp_path.glob("snapshots/000000002.json")))[0].read_text())
+    snapshot = json.loads(
+        until(lambda: list(tmp_path.glob("snapshots/000000002.json")))[0].read_text()
+    )
     shares = Counter()
     for file in snapshot["files"]:
         shares[file["key"].split("/")[-1][:2]] += file["size"]
@@ -253,7 +259,9 @@ def test_a_compressed_end_leaves_all_sites_equal_near_the_exact_mean(tmp_path, c
     for end in "exact", "compressed":
         models = [network(seed, 400) for seed in range(count)]
         options = {"quorum": count, "sites": {"end": end}}
-        sites = [join(tmp_path / end, f"s{at}", levels, e, **options) for at, e in enumerate(models)]
+        sites = [
+            join(tmp_path / end, f"s{at}", levels, e, **options) for at, e in enumerate(models)
+        ]
         at_once(*(functools.partial(train, models[at], sites[at], at, 4) for at in range(count)))
         anchor = values(models[0])
         at_once(*(functools.partial(train, models[at], sites[at], at, 3) for at in range(count)))

@@ -7,17 +7,15 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import hsgd
-from experiments.benchmarks.churn import key_cost, site_faults, timing
+from experiments.benchmarks.churn import site_faults, timing
 from experiments.benchmarks.churn.jobs import RESTART, SITES, TORCHFT
 from experiments.common import tasks
 from experiments.common.fleet import fleet_in

@@ -58,7 +58,12 @@ def time_computing(count: int, seconds: float, step_seconds: float) -> dict[str,
         with fleet_in(setting.folder / "logs") as fleet:
             names = [f"s{at}" for at in range(count)]
             for name in names:
-                fleet.start(name, functools.partial(_language_model, replace(setting, step_seconds=step_seconds), count))
+                fleet.start(
+                    name,
+                    functools.partial(
+                        _language_model, replace(setting, step_seconds=step_seconds), count
+                    ),
+                )
             fleet.wait(lambda: all(fleet.events("step", name) for name in names), 900)
             began = time.monotonic()
             time.sleep(seconds)
@@ -95,7 +100,10 @@ def round_over_wire(count: int, values: int, megabits: float) -> float:
     with timing.shaped(count, 1000, _ROUND_TRIP) as (setting, reshape):
         with fleet_in(setting.folder / "logs") as fleet:
             for at in range(count):
-                fleet.start(f"s{at}", functools.partial(_bare_rounds, replace(setting, values=values), count))
+                fleet.start(
+                    f"s{at}",
+                    functools.partial(_bare_rounds, replace(setting, values=values), count),
+                )
             fleet.wait(lambda: fleet.events("round", "s0"), 300)
             reshape(megabits)  # Fetching the first model on that link would take minutes.
             since = time.monotonic()

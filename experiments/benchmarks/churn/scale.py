@@ -31,9 +31,15 @@ _ROUNDS_A_DAY, _INT4_BYTES, _FILE_BYTES, _BEATS_A_DAY = 720, 4.25 / 8, 2**23, 17
 def traffic(url: str, options: dict[str, Any], count: int, rounds: int, combiner: bool) -> Any:
     """Threads as sites. Each figure is for one site and round, after a first round to warm up."""
     seconds, url = max(count / 6, 2), f"{url}-{count}-{combiner}"
-    inner = [torch.optim.SGD(nn.Linear(_SIDE, _SIDE, bias=False).parameters()) for _ in range(count)]
+    inner = [
+        torch.optim.SGD(nn.Linear(_SIDE, _SIDE, bias=False).parameters()) for _ in range(count)
+    ]
     sites = [
-        hsgd.HSGD(own, [hsgd.Level(1, compress="int4")], sites=hsgd.Sites(url, f"s{at:02}", quorum=count, store_options=options))
+        hsgd.HSGD(
+            own,
+            [hsgd.Level(1, compress="int4")],
+            sites=hsgd.Sites(url, f"s{at:02}", quorum=count, store_options=options),
+        )
         for at, own in enumerate(inner)
     ]
 
@@ -71,7 +77,12 @@ def record_bytes(tensors: int) -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
         models = [nn.Sequential(*(nn.Linear(32, 32) for _ in range(tensors // 2))) for _ in "ab"]
         sites = [
-            hsgd.HSGD(torch.optim.SGD(e.parameters()), [level], model=e, sites=hsgd.Sites(store, name, quorum=2))
+            hsgd.HSGD(
+                torch.optim.SGD(e.parameters()),
+                [level],
+                model=e,
+                sites=hsgd.Sites(store, name, quorum=2),
+            )
             for name, e in zip("ab", models, strict=True)
         ]
         with ThreadPoolExecutor(2) as threads:
@@ -99,7 +110,11 @@ def growth(quick: bool, out: Path) -> list[str]:
         s3_server.wait_until_up(server.options)
         measure = functools.partial(traffic, server.url("growth"), server.options)
         found = {
-            (count, combiner): kept(out, ("growth", count, rounds, combiner), functools.partial(measure, count, rounds, combiner))
+            (count, combiner): kept(
+                out,
+                ("growth", count, rounds, combiner),
+                functools.partial(measure, count, rounds, combiner),
+            )
             for count, combiner in cases
         }
     rows = [
@@ -139,7 +154,10 @@ def _hold(store: str, megabytes: int, codec: Any, name: str, log: Callable[..., 
 
 
 def peak_models(megabytes: int, codec: str | None) -> float:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, fleet_in(Path(folder)) as fleet:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        fleet_in(Path(folder)) as fleet,
+    ):
         job = functools.partial(_hold, f"{folder}/store", megabytes, codec)
         fleet.start("a", job)
         fleet.wait(lambda: fleet.events("joined"), 600)
@@ -156,5 +174,7 @@ def memory(quick: bool, out: Path) -> list[str]:
     size, targets = 8 if quick else 1000, []
     for codec, goal in (None, 2.5), ("int4", 3.5):
         peak = kept(out, ("memory", size, codec), functools.partial(peak_models, size, codec))
-        targets.append(Target(f"a site's peak memory in models, {codec or 'plain'}", peak, at_most=goal))
+        targets.append(
+            Target(f"a site's peak memory in models, {codec or 'plain'}", peak, at_most=goal)
+        )
     return [target_table(targets)]

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.benchmarks.churn import jobs, s3_server
-from experiments.benchmarks.churn.jobs import HUB, NAMES, RESTART, SITES, TORCHFT, Setting
+from experiments.benchmarks.churn.jobs import NAMES, RESTART, SITES, TORCHFT, Setting
 from experiments.common import testbed
 from experiments.common.fleet import Fleet, fleet_in
 
