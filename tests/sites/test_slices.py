@@ -43,7 +43,7 @@ def tally_of(site):
 
 
 def combining(store):
-    """Start a combiner in a thread, once the run exists. Setting its store's ``closed`` kills it."""
+    """Start a combiner in a thread. Setting its store's ``closed`` kills it."""
     own = Address(str(store)).open(60)
     serving = beside(Combiner(own, await_run(own)).serve)
     until(lambda: list(store.glob("sites/hsgd-combiner*")))

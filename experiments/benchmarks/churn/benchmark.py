@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import hsgd
-from experiments.benchmarks.churn import site_faults, timing
+from experiments.benchmarks.churn import key_cost, link_use, scale, site_faults, timing
 from experiments.benchmarks.churn.jobs import RESTART, SITES, TORCHFT
 from experiments.common import tasks
 from experiments.common.fleet import fleet_in
@@ -112,8 +112,32 @@ def faults(quick: bool, out: Path) -> list[str]:
     return [table(names, [[total[each] for each in names]])]
 
 
+def key(quick: bool, out: Path) -> list[str]:
+    cases = [
+        (key_cost.FOLDER, 2**24, None, 120),
+        (key_cost.FOLDER, 2**24, "int4", 120),
+        (key_cost.LOOPBACK, 2**22, None, 120),
+        (key_cost.LINK, 2**22, "int4", 30),
+    ]
+    rows = []
+    for case in [(key_cost.FOLDER, 2**12, None, 6)] if quick else cases:
+        found = kept(out, ("key", case), functools.partial(key_cost.measure, *case))
+        rows.append([f"{case[0]}, {case[1]:,} values, {case[2] or 'float32'}", *found])
+    return [table(["", "a round, ms", "with a key, % longer", "with none again, % longer"], rows)]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser, parts = parser_for(__doc__), {e.__name__: e for e in (speed, loss, faults, growth, key)}
+    every = (
+        speed,
+        loss,
+        faults,
+        key,
+        scale.growth,
+        scale.memory,
+        link_use.computing,
+        link_use.period,
+    )
+    parser, parts = parser_for(__doc__), {each.__name__: each for each in every}
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     flags = parser.parse_args(argv)
     torch.set_num_threads(1)

@@ -54,21 +54,23 @@ def time_computing(count: int, seconds: float, step_seconds: float) -> dict[str,
     """The clock starts with the last site's first step, so the planner's search counts."""
     size = sum(each.nbytes for each in tasks.language(0).model.parameters())
     megabits = 8e-6 * size / (_RHO * step_seconds)
-    with timing.shaped(count, megabits, _ROUND_TRIP) as (setting, _):
-        with fleet_in(setting.folder / "logs") as fleet:
-            names = [f"s{at}" for at in range(count)]
-            for name in names:
-                fleet.start(
-                    name,
-                    functools.partial(
-                        _language_model, replace(setting, step_seconds=step_seconds), count
-                    ),
-                )
-            fleet.wait(lambda: all(fleet.events("step", name) for name in names), 900)
-            began = time.monotonic()
-            time.sleep(seconds)
-            fleet.wait(lambda: not fleet.events("error"))
-            steps = fleet.events("step", after=began)
+    with (
+        timing.shaped(count, megabits, _ROUND_TRIP) as (setting, _),
+        fleet_in(setting.folder / "logs") as fleet,
+    ):
+        names = [f"s{at}" for at in range(count)]
+        for name in names:
+            fleet.start(
+                name,
+                functools.partial(
+                    _language_model, replace(setting, step_seconds=step_seconds), count
+                ),
+            )
+        fleet.wait(lambda: all(fleet.events("step", name) for name in names), 900)
+        began = time.monotonic()
+        time.sleep(seconds)
+        fleet.wait(lambda: not fleet.events("error"))
+        steps = fleet.events("step", after=began)
     shares = [sum(e["time"] < began + seconds for e in steps if e["site"] == n) for n in names]
     snapshots = {each["snapshot"] for each in steps} - {None}
     computing = 100 * statistics.fmean(shares) * step_seconds / seconds
@@ -97,18 +99,20 @@ def _bare_rounds(setting: Setting, count: int, name: str, log: Log) -> None:
 
 def round_over_wire(count: int, values: int, megabits: float) -> float:
     """The wire must bring one part, or with slices 2 (1 - 1 / sites) of one."""
-    with timing.shaped(count, 1000, _ROUND_TRIP) as (setting, reshape):
-        with fleet_in(setting.folder / "logs") as fleet:
-            for at in range(count):
-                fleet.start(
-                    f"s{at}",
-                    functools.partial(_bare_rounds, replace(setting, values=values), count),
-                )
-            fleet.wait(lambda: fleet.events("round", "s0"), 300)
-            reshape(megabits)  # Fetching the first model on that link would take minutes.
-            since = time.monotonic()
-            fleet.wait(lambda: len(fleet.events("round", "s0", since)) > 7, 600)
-            times = [each["time"] for each in fleet.events("round", "s0", since)][3:]
+    with (
+        timing.shaped(count, 1000, _ROUND_TRIP) as (setting, reshape),
+        fleet_in(setting.folder / "logs") as fleet,
+    ):
+        for at in range(count):
+            fleet.start(
+                f"s{at}",
+                functools.partial(_bare_rounds, replace(setting, values=values), count),
+            )
+        fleet.wait(lambda: fleet.events("round", "s0"), 300)
+        reshape(megabits)  # Fetching the first model on that link would take minutes.
+        since = time.monotonic()
+        fleet.wait(lambda: len(fleet.events("round", "s0", since)) > 7, 600)
+        times = [each["time"] for each in fleet.events("round", "s0", since)][3:]
     seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
     return seconds / (2 * (1 - 1 / count) * values * _INT4_BITS / (1e6 * megabits))
 

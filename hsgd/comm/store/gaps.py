@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hsgd.comm.store import documents, frames, keeping, orders
+from hsgd.comm.store import documents, keeping, orders
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Order, Record, Snapshot, next_round
 from hsgd.comm.store.history import History, read_record
@@ -111,15 +111,11 @@ def _newest_whole(history: History) -> Snapshot | None:
 
 
 def _needed_keys(store: Store, record: Record) -> list[str]:
-    """List the files that it takes to replay a round. A missing slice can be made anew."""
-    if record.mean is not None:
-        return [file.key for file in record.mean]
-    if record.slices:
-        folder = documents.folder("data", record.round)
-        return [key for key in store.keys(folder) if key.startswith(f"{folder}/mean.")]
-    streams = [stream for part in record.parts for stream in part.streams]
-    keys = [frames.file_key(e, at) for e in streams for at in range(len(frames.file_spans(e)))]
-    return keys + [file.key for part in record.parts for file in part.files]
+    """A slice that is missing can be made anew, but one that is empty cannot be replaced."""
+    if not record.slices:
+        return keeping.keys_of(record)
+    folder = documents.folder("data", record.round)
+    return [key for key in store.keys(folder) if key.startswith(f"{folder}/mean.")]
 
 
 def _is_empty(store: Store, key: str) -> bool:

@@ -11,9 +11,9 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import documents, frames
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Snapshot
+from hsgd.comm.store.documents import Record, Snapshot
 from hsgd.comm.store.history import History, SnapshotIndex
 from hsgd.comm.store.presence import PeerTable
 
@@ -147,10 +147,21 @@ def is_whole(history: History, read: Callable[[int], Snapshot], round_: int) -> 
     store = history.store
     try:
         snapshot = read(round_)
-        records, files = history.records(snapshot.replay), [*snapshot.files]
-        for record in records:
-            files += record.mean or [file for part in record.parts for file in part.files]
+        records, files = history.records(snapshot.replay), snapshot.files
         sizes = store.clock.together([functools.partial(store.size, file.key) for file in files])
     except (FileNotFoundError, Damaged):
         return False
-    return len(records) == len(snapshot.replay) and sizes == [file.size for file in files]
+    needed = {key for record in records for key in keys_of(record)}
+    folders = sorted({key.rpartition("/")[0] for key in needed})
+    listed = store.clock.together([functools.partial(store.keys, folder) for folder in folders])
+    has_rounds = len(records) == len(snapshot.replay) and not needed.difference(*listed)
+    return has_rounds and sizes == [file.size for file in files]
+
+
+def keys_of(record: Record) -> list[str]:
+    """List the files from which a round can be replayed. Its slices can be made from these."""
+    if record.mean is not None:
+        return [file.key for file in record.mean]
+    streams = [stream for part in record.parts for stream in part.streams]
+    keys = [frames.file_key(e, at) for e in streams for at in range(len(frames.file_spans(e)))]
+    return keys + [file.key for part in record.parts for file in part.files]

@@ -83,7 +83,8 @@ class SteeredJob(SamplingJob):
     def upload(self):
         if self.is_sick:
             self.world.sick_parts.add((self.name, next_round(self.last)))
-        return self._written(next_round(self.last), "part", self.pending + [POISON] * self.is_sick)
+        numbers = self.pending + [POISON] * self.is_sick
+        return {"files": self._written(next_round(self.last), "part", numbers)}
 
 
 class Owner(Job):

@@ -198,9 +198,9 @@ class Job:
 
     def upload(self):
         self.sleep(self.upload_seconds)
-        return self._written(next_round(self.last), "part", self.pending)
+        return {"files": self._written(next_round(self.last), "part", self.pending)}
 
-    def check(self, contributions):
+    def check(self, contributions, among):
         return [self._fault(each) for each in contributions]
 
     def _fault(self, contribution):
@@ -284,7 +284,7 @@ class Job:
         if record is not None and any(each.token == self.token for each in record.parts):
             with contextlib.suppress(Damaged):
                 self._apply(record)
-                if record.snapshot_by == self.name:
+                if self.name in record.writers:
                     state = record.round + 1, "state", self.applied
                     self.member.publish(record, lambda: self._written(*state), 2)
                 return
