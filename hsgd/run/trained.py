@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hsgd.comm.store.key import Key
 from hsgd.data.errors import DataError
 from hsgd.errors import CheckpointError
 from hsgd.prediction import model_file
@@ -26,7 +27,7 @@ def load_model(
     *,
     round: int | None = None,
     store_options: Mapping[str, Any] | None = None,
-    key: str | None = None,
+    key: str | Key | None = None,
 ) -> TrainedModel:
     """Load the model of a run of ``hsgd train``. This needs no process group, and runs no code.
 
