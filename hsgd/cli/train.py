@@ -139,7 +139,8 @@ class Training:
         self._steps_taken += 1
         losses.append(loss.detach())
         # Reporting communicates too, so it waits for the steps at which workers meet anyway.
-        period, step, before = flags.global_period, optimizer.steps, self._reported_at
+        period, step = flags.global_period, optimizer.steps
+        before = self._reported_at = min(self._reported_at, step)  # The run may have been rewound.
         landed = self._rounds_landed() != rounds and (not flags.auto or step - before >= period)
         if landed or step >= flags.steps:
             bar.set_postfix(loss=self._report_training(losses), refresh=False)

@@ -153,7 +153,8 @@ def before_step(scheduler: RoundScheduler) -> bool:
     Return whether the step's gradients are still those of the model.
     """
     is_kept = not scheduler.has_ended or catch_up(scheduler, keep_learning=True)
-    return (_wait_while_paused(scheduler) and is_kept) or scheduler.has_ended
+    # A stop that ends the wait only voids the step, so that a trainer can look before the next.
+    return scheduler.has_ended or (_wait_while_paused(scheduler) and is_kept)
 
 
 def finish(scheduler: RoundScheduler) -> bool:

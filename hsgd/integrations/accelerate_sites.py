@@ -22,6 +22,7 @@ class SiteLoader:
 
     def __init__(self, following: FollowingTheRun, given: Any, prepared: Any) -> None:
         self._following, self.given, self.prepared = following, given, prepared
+        self.whole = prepared
         sampler = getattr(given.batch_sampler, "sampler", given.sampler)
         self.is_in_order = type(sampler) is SequentialSampler
 
@@ -32,7 +33,9 @@ class SiteLoader:
 
     def in_place_of(self, prepared: Any) -> SiteLoader:
         """Return the same loader with other batches, such as those that are left after skipping."""
-        return SiteLoader(self._following, self.given, prepared)
+        other = SiteLoader(self._following, self.given, prepared)
+        other.whole = self.whole
+        return other
 
     def __len__(self) -> int:
         return len(self.prepared)
@@ -44,8 +47,7 @@ class SiteLoader:
 class FollowingTheRun:
     """Finds the script's training loader, and makes each pass over it an epoch of the run.
 
-    Attributes:
-        passes: those that have ended, which number the epochs of a script that gave no length.
+    A script counts its passes itself. So after a rewind, a pass also makes up for the earlier ones.
     """
 
     def __init__(self, accelerator: Any, *, max_steps: int | None, epochs: int | None) -> None:
@@ -53,7 +55,16 @@ class FollowingTheRun:
         self._loaders: list[SiteLoader] = []
         self._course: Course | None = None
         self._numbered: RunLoader | None = None
-        self.passes, self._uses_modes = 0, False
+        self._passes, self._uses_modes = 0, False
+
+    @property
+    def passes(self) -> int:
+        """Those that the script has behind it, which is the number of its present epoch."""
+        return max(self._passes, self._course.current_epoch if self._course else 0)
+
+    @passes.setter
+    def passes(self, passes: int) -> None:
+        self._passes = passes
 
     def wrap(self, given: Any, prepared: Any) -> SiteLoader:
         self._loaders.append(SiteLoader(self, given, prepared))
@@ -96,13 +107,31 @@ class FollowingTheRun:
         course = self._course = self._course or self._new_course(loader)
         if course.is_over():
             return
-        shared, epoch = course.loader, course.current_epoch
-        for batch in loader.prepared if shared is None else self._on_device(shared, loader):
+        epoch = self.passes
+        if (shared := course.loader) is None:
+            yield from self._own_epoch(loader, course, epoch)
+            return
+        for batch in self._on_device(shared, loader):
             yield batch
-            if shared is not None and not shared.is_between_steps:
-                continue
-            if course.is_over() or (shared is not None and course.current_epoch > epoch):
+            if shared.is_between_steps and (course.is_over() or course.current_epoch > epoch):
                 return
+
+    def _own_epoch(self, loader: SiteLoader, course: Course, epoch: int) -> Iterator[Any]:
+        """Go through the user's sampler once, and again for as long as a rewind has undone that."""
+        optimizer, batches = self._accelerator.hsgd, loader.prepared
+        is_behind = course.current_epoch < epoch
+        while True:
+            steps, has_moved = optimizer.steps, False
+            for batch in batches:
+                yield batch
+                is_behind |= optimizer.steps < steps
+                steps, has_moved = optimizer.steps, has_moved or optimizer.steps != steps
+                if course.is_over() or (is_behind and course.current_epoch > epoch):
+                    return
+            is_stuck = batches is loader.whole and not has_moved
+            if is_stuck or not is_behind or course.planned_steps == math.inf:
+                return
+            batches = loader.whole
 
     def _is_for_training(self, loader: SiteLoader) -> bool:
         """That is the first loader that is not read in order or, failing that, the first."""
@@ -118,12 +147,22 @@ class FollowingTheRun:
                 "know what the scheduler was planned for: give HSGDAccelerator "
                 "epochs= or max_steps="
             )
+        is_first = self._numbered is None
         # It stays open after its pass, so that finish() can tell the other sites of its end.
         shared = self._numbered = (
             self._run_loader(loader) if self._numbered is None else self._numbered
         )
-        shared.open(optimizer, 1, only_epoch=self.passes)
-        yield from self._on_device(shared, loader)
+        # A checkpoint may be from before a rewind. Epochs that the run is through yield nothing.
+        epoch = 0 if is_first else self.passes
+        while epoch <= self.passes:
+            shared.open(optimizer, 1, only_epoch=epoch)
+            steps, epoch = optimizer.steps, epoch + 1
+            for batch in self._on_device(shared, loader):
+                yield batch
+                if optimizer.steps < steps and epoch > 1:
+                    epoch = 0
+                    break
+                steps = optimizer.steps
         self.passes += 1
 
     def _run_loader(self, loader: SiteLoader) -> RunLoader:
@@ -145,7 +184,7 @@ class FollowingTheRun:
     def _new_course(self, loader: SiteLoader) -> Course:
         accelerator = self._accelerator
         try:
-            per_epoch = math.ceil(len(loader) / accelerator.gradient_accumulation_steps)
+            per_epoch = math.ceil(len(loader.whole) / accelerator.gradient_accumulation_steps)
         except TypeError:
             per_epoch = None
         course = Course(

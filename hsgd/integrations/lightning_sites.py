@@ -23,7 +23,7 @@ class FollowingTheRun(Callback):
 
     def __init__(self) -> None:
         self._course: Course | None = None
-        self._is_over = False
+        self._is_over = self._has_gone_back = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -148,6 +148,7 @@ class FollowingTheRun(Callback):
         if trainer.lightning_module.automatic_optimization:
             count = loop.automatic_optimization.optim_progress.optimizer.step.total
         jump = self.course.take_jump()
+        self._has_gone_back |= jump < 0
         count.ready = count.completed = count.completed + jump * self._counts_per_step
         loop._batches_that_stepped += jump  # The loggers go by this.
 
@@ -155,14 +156,18 @@ class FollowingTheRun(Callback):
         loop = self._trainer.fit_loop
         type(loop).on_advance_end(loop)
         self._take_epoch()
+        if self._trainer.current_epoch == 0:
+            # Lightning begins a new pass in every epoch but the first, to which a rewind may lead.
+            iter(loop._data_fetcher)
 
     def _take_epoch(self) -> None:
         loop = self._trainer.fit_loop
         if not self._has_epochs:
             return
         epoch = self.course.current_epoch + self._is_over
-        if self.course.loader is None and epoch <= loop.epoch_progress.current.completed:
-            return  # A sampler of the user's own must not get the same epoch twice.
+        is_repeated = epoch <= loop.epoch_progress.current.completed
+        if self.course.loader is None and is_repeated and not self._has_gone_back:
+            return  # A sampler of the user's own gets an epoch twice only if that was undone.
         for count in (loop.epoch_progress.current, loop.epoch_progress.total):
             count.ready = count.started = count.processed = count.completed = epoch
 

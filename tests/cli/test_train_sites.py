@@ -14,6 +14,7 @@ from hsgd.cli.main import main
 from hsgd.cli.progress import Progress
 from hsgd.telemetry.log import read_log
 from tests.commands import HSGD, output_of, started
+from tests.sites.bowls import beside, until
 
 FLAGS = "--workers=1 --dim=16 --heads=2 --depth=1 --window=1 --patch=1 -I2 -G4 --lr=0.02 --keep=20"
 
@@ -181,3 +182,28 @@ def test_a_site_that_returns_with_no_disk_does_not_start_its_draws_over():
         return {float(next(batches)[0]) for _ in range(40)}
 
     assert len(draws(0) | draws(0) | draws(20)) == 80
+
+
+@pytest.mark.slow
+def test_it_obeys_a_pause_a_rewind_and_a_stop_and_resumes_from_after_the_spike(finished):
+    run = hsgd.Run(finished / "store")
+    first = max(each for each in run.kept() if 0 < each < 20)
+
+    def once_paused(*orders):
+        until(lambda: run.status().sites["a"].state == "paused")
+        for order in orders:
+            order()
+
+    run.reopen()
+    run.pause()
+    steering = beside(once_paused, lambda: run.rewind(first), run.resume)
+    assert main(command(finished, "a", "--steps=120", "--resume")) == 0
+    steering.result(60)
+    reported = [each["step"] for each in events(finished / "a", "training")]
+    assert reported[-(30 - first) :] == [*range(4 * first + 4, 121, 4)]
+    assert (run.status().state, run.status().steps) == ("finished", 120)
+    run.rewind(0)
+    run.pause()
+    steering = beside(once_paused, run.stop)
+    assert main(command(finished, "a", "--steps=120", "--resume")) == 0
+    assert (run.status().state, run.status().steps) == ("stopped", 0)

@@ -66,6 +66,8 @@ class Job:
     order: list | None = None
     streams: bool = False
     settings: dict = field(default_factory=dict)
+    #: By the run's count, what its owner does before that update, once.
+    orders: dict = field(default_factory=dict)
 
     updates: list = field(default_factory=list)
     counts: list = field(default_factory=list)
@@ -111,6 +113,8 @@ class Job:
     def before_update(self, optimizer, *_):
         if self.dies_at is not None and optimizer.steps >= self.dies_at:
             raise Died
+        if (order := self.orders.pop(optimizer.steps, None)) and dist.get_rank() == 0:
+            order(hsgd.Run(self.folder / "store"))
         self.updates.append((optimizer.steps, optimizer.param_groups[0]["lr"]))
         time.sleep(self.step_seconds)
 
@@ -289,12 +293,14 @@ def with_accelerate(job, model, has_scheduler=True, gives_length=True):
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     cosine = has_scheduler and CosineAnnealingLR(optimizer, steps * accelerator.num_processes)
     model, optimizer, cosine = accelerator.prepare(Whole(model), optimizer, cosine)
+    first_epoch, done = divmod(job.resume or 0, per_epoch)
+    rest = loader
     if job.resume:
         accelerator.load_state(job.own / f"checkpoint-{job.resume}")
-        loader = accelerator.skip_first_batches(loader, job.resume * job.accumulate)
-    for _ in range(-(-steps // per_epoch)):
+        rest = accelerator.skip_first_batches(loader, done * job.accumulate)
+    for epoch in range(first_epoch, -(-steps // per_epoch)):
         model.train()
-        for batch in loader:
+        for batch in rest if epoch == first_epoch else loader:
             with accelerator.accumulate(model):
                 if accelerator.sync_gradients:
                     job.counts.append(accelerator.hsgd.steps)

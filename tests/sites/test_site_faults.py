@@ -35,17 +35,26 @@ def trial_on(folder, store, options=None):
         yield trial
         verdict = trial.verdict()
     assert verdict["rounds"] > 2 and verdict["diverging"] == verdict["lost"] == 0
+    assert verdict["false alarms"] == verdict["spoilt"] == verdict["disobeyed"] == 0
 
 
 def test_every_kind_of_fault_on_a_folder(tmp_path):
     with trial_on(tmp_path, str(tmp_path / "store")) as trial:
-        for at, kind in enumerate(site_faults.KINDS):
+        for at, kind in enumerate(site_faults.ACCIDENTS):
             trial.strike(kind, random.Random(at))
             if kind == "slow upload":
                 slow = int(trial.fleet.events("struck")[-1]["key"].split("/")[1])
                 assert {e["sites"] for e in trial.fleet.events("round") if e["round"] == slow} == {
                     "abc"
                 }
+
+
+@pytest.mark.slow
+def test_every_sickness_and_order_on_a_folder(tmp_path):
+    with trial_on(tmp_path, str(tmp_path / "store")) as trial:
+        for at, kind in enumerate(site_faults.KINDS[len(site_faults.ACCIDENTS) :]):
+            trial.strike(kind, random.Random(at))
+        assert any(each["out_of_line"] for each in trial.fleet.events("round"))
 
 
 @pytest.mark.slow

@@ -110,7 +110,8 @@ def faults(quick: bool, out: Path) -> list[str]:
 
     with ThreadPoolExecutor(3) as threads:
         total = sum(threads.map(run, range(runs)), Counter[str]())
-    names = "faults", "rounds", "hangs or errors", "diverging", "lost"
+    names = ["faults", "rounds", "hangs or errors", "diverging", "lost"]
+    names += ["false alarms", "spoilt", "disobeyed"]
     return [table(names, [[total[each] for each in names]])]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
@@ -34,7 +35,12 @@ _AT_A_REQUEST = {
     "lost reply": ("create", "record", True),
     "slow upload": ("put", "change.0", True),
 }
-KINDS = (*_AT_A_REQUEST, "kill", "freeze", "store away", "kill of all")
+_SICKNESSES = "100 times the rate", "weights of 1e6"
+#: An order, with a site killed and restarted while it holds.
+_ORDERS = "pause", "stop", "evict", "rewind"
+ACCIDENTS = (*_AT_A_REQUEST, "kill", "freeze", "store away", "kill of all")
+KINDS = (*ACCIDENTS, *_SICKNESSES, *_ORDERS)
+_RATE, _MOST_SOUND = 0.01, 100.0
 
 
 @dataclass
@@ -45,6 +51,7 @@ class Trial:
     folder: Path
     store: str
     options: dict[str, Any] = field(default_factory=dict)
+    disobeyed: int = 0
 
     def start(self, name: str) -> None:
         self.fleet.start(name, functools.partial(_site, self.store, self.options, self.folder))
@@ -71,7 +78,9 @@ class Trial:
         victims = NAMES if kind == "kill of all" else victim
         seconds = seconds or chance.choice([0.2, 1, 3]) * GRACE
         time.sleep(chance.uniform(0, 0.1))
-        if kind in _AT_A_REQUEST:
+        if kind in _ORDERS:
+            self._steer(kind, victim, seconds)
+        elif kind in (*_AT_A_REQUEST, *_SICKNESSES):
             (self.folder / f"{victim}.new").write_text(kind)
             (self.folder / f"{victim}.new").rename(self.folder / victim)
             fleet.wait(lambda: fleet.events("struck", victim, since))
@@ -83,6 +92,8 @@ class Trial:
             (self.folder / "away").touch()
             time.sleep(seconds)
             (self.folder / "away").unlink()
+        if kind in _SICKNESSES:
+            fleet.wait(lambda: fleet.events("mended", victim, since))
         for name in victims * kind.startswith("kill"):
             fleet.kill(name)
         for name in victims * kind.startswith("kill"):
@@ -90,7 +101,10 @@ class Trial:
         self.recover()
 
     def verdict(self) -> Counter[str]:
-        """A lost round would be held again, with another outcome, or set a new site back."""
+        """A lost round would be held again, with another outcome, or set a new site back.
+
+        A false alarm leaves a sound part out, and a round is "spoilt" if its weights are huge.
+        """
         states, found = defaultdict(set), Counter[str]()
         reports = self.fleet.events("round")
         for each in reports:
@@ -99,7 +113,39 @@ class Trial:
         for each in self.fleet.events("joined"):
             before = (e["round"] for e in reports if e["time"] < each["began"])
             found["lost"] += max(before, default=-1) >= each["rounds"]
+        spells = [{(e["site"], at) for at in e["rounds"]} for e in self.fleet.events("mended")]
+        alarms = {(site, each["round"]) for each in reports for site in each["out_of_line"]}
+        found["false alarms"] = len(alarms.difference(*spells))
+        found["spoilt"] = len({each["round"] for each in reports if each["largest"] > _MOST_SOUND})
+        found["disobeyed"] = self.disobeyed
         return found
+
+    def _steer(self, verb: str, victim: str, seconds: float) -> None:
+        fleet, run = self.fleet, hsgd.Run(self.store, store_options=self.options)
+        if verb == "rewind":
+            kept = run.keep()
+            self.recover()
+            fleet.kill(victim)
+            run.pause()
+            run.rewind(kept)
+            weights, wanted = run.model(), run.model(kept)
+            self.disobeyed += not all(torch.equal(weights[key], wanted[key]) for key in wanted)
+            self.start(victim)
+            run.resume()
+            return
+        named = [victim] * (verb == "evict")
+        getattr(run, verb)(*named)
+        fleet.kill(victim)
+        fleet.wait(lambda: run.history()[-1].round is not None)
+        before = run.status()
+        self.start(victim)
+        time.sleep(seconds)
+        after = run.status()
+        if verb == "evict":
+            self.disobeyed += after.sites[victim].steps != before.sites[victim].steps
+        else:
+            self.disobeyed += after.steps != before.steps
+        getattr(run, {"pause": "resume", "stop": "reopen", "evict": "admit"}[verb])(*named)
 
 
 def _site(
@@ -112,23 +158,54 @@ def _site(
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
     outer = functools.partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)
     sites = hsgd.Sites(store, name, quorum=2, grace=timedelta(seconds=GRACE), store_options=options)
-    optimizer = hsgd.HSGD(
-        torch.optim.SGD(model.parameters(), 0.01),
-        [hsgd.Level(1, compress="int8", outer_optimizer=outer)],
-        model=model,
-        sites=sites,
-        timeout=timedelta(seconds=80),
-    )
-    site = optimizer.run.context.elastic  # type: ignore[attr-defined]
-    log("joined", rounds=site.position.round, began=began)
+    level = hsgd.Level(1, compress="int8", outer_optimizer=outer)
     torch.manual_seed(zlib.crc32(f"{name}{began}".encode()))
+    while True:
+        try:
+            optimizer = hsgd.HSGD(
+                torch.optim.SGD(model.parameters(), _RATE),
+                [level],
+                model=model,
+                sites=sites,
+                timeout=timedelta(seconds=80),
+            )
+            with contextlib.closing(optimizer):
+                _train(model, optimizer, folder / name, functools.partial(log, began=began))
+        except hsgd.SyncError as error:  # A scheduler would start it again.
+            if "evicted" not in str(error):
+                raise
+            time.sleep(GRACE)
+            began = time.monotonic()
+
+
+def _train(model: torch.nn.Module, optimizer: Any, orders: Path, log: Callable[..., None]) -> None:
+    site = optimizer.run.context.elastic
+    log("joined", rounds=site.position.round)
     while True:
         time.sleep(0.1)
         optimizer.zero_grad()
         (model(inputs := torch.randn(8, 8)) - inputs[:, :1]).square().mean().backward()
-        optimizer.step()
-        checksum = functools.reduce(lambda c, e: checksum_of(e.values, c), site.shared.items(), 0)
-        log("round", round=site.last.round, sites="".join(site.last.lateness), checksum=checksum)
+        first, kind = site.position.round, orders.read_text() if orders.exists() else ""
+        optimizer.param_groups[0]["lr"] = _RATE * (100 if kind == _SICKNESSES[0] else 1)
+        if kind in _SICKNESSES:
+            orders.unlink()
+            log("struck", key="")
+        if kind == _SICKNESSES[1]:
+            next(model.parameters()).data.fill_(1e6)
+        with contextlib.suppress(hsgd.RunEnded):  # Each step looks whether the run is reopened.
+            optimizer.step()
+        # A site that has missed a round keeps its work, sick or not, for the next.
+        if kind in _SICKNESSES:
+            log("mended", rounds=[*range(first, site.position.round + 2)])
+        items, record = list(site.shared.items()), site.last
+        log(
+            "round",
+            round=record.round,
+            sites="".join(record.lateness),
+            checksum=functools.reduce(lambda crc, e: checksum_of(e.values, crc), items, 0),
+            largest=max(each.values.abs().max().item() for each in items),
+            out_of_line=[other for other, why in record.refused.items() if "out of line" in why],
+        )
 
 
 def _obey(folder: Path, name: str, log: Callable[..., None]) -> None:
