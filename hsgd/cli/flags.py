@@ -103,6 +103,7 @@ def _combine(section: _Section) -> None:
     add = section("the run")
     add("store", help="its URL or folder, which need not hold the run yet")
     add("--timeout", type=_positive, default=600, help="seconds to wait for a store that is away")
+    add("--device", default="cpu", help="or an accelerator, such as cuda")
 
 
 def _run(section: _Section) -> None:

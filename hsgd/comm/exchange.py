@@ -107,12 +107,14 @@ class Reduction(NamedTuple):
             end that has the mean already puts it on one worker, and names all the others.
         missed: the round closed without this job. ``change`` is then the job's own, which its
             models keep for the next round, and the anchor must not move.
+        is_flat: the back end has flattened the change's spectrum, so the chain must not again.
     """
 
     change: Callable[[Sender, ChunkContext], ChunkTask[Change]]
     frozen: Collection[int]
     left_out: Collection[int]
     missed: bool = False
+    is_flat: bool = False
 
 
 class Exchange(Protocol):

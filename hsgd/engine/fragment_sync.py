@@ -51,7 +51,7 @@ class FragmentSync:
         self._guess: Tensor | None = None
         # By chunk, what the codec has missed, if that stays in the model.
         self._left_in_model: dict[int, Tensor] = {}
-        self._must_flush = False
+        self._must_flush = self._is_flat = False
 
     def move_eagerly(self) -> None:
         """Move each local child to its guess at the result, as an eager round opens."""
@@ -123,6 +123,7 @@ class FragmentSync:
         """Make the tasks that take the fragment to the round's result, and then its drift terms."""
         fragment = self.fragment
         self._must_flush = fragment.chain.waits and not (self._restart or reduction.missed)
+        self._is_flat = reduction.is_flat
         frozen = fragment.span.parts_of(set(reduction.frozen), fragment.plan.assignments)
         reduce: tasks.Reduce = self._from_models
         if self.sends_changes:
@@ -199,7 +200,8 @@ class FragmentSync:
     def _flush(self) -> None:
         if self._must_flush:
             self._must_flush = False
-            self.fragment.chain.flush(self._step, background=self._copy is not None)
+            background = self._copy is not None
+            self.fragment.chain.flush(self._step, background=background, is_flat=self._is_flat)
 
     def _chunks_within(self, slots: Collection[int]) -> set[int]:
         """Find the chunks that hold nothing but these parameters."""

@@ -13,7 +13,7 @@ from hsgd.rules.codecs import cleared
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.outer import OuterStep
 from hsgd.rules.storage import Storage
-from hsgd.rules.transforms import Inputs, Needs, Transform, outer_transforms
+from hsgd.rules.transforms import FlattenSpectrum, Inputs, Needs, Transform, outer_transforms
 from hsgd.schedule.level import Level
 
 
@@ -118,12 +118,15 @@ class Chain:
         gradient = torch.sub(self.anchor[:, place], mean, out=room)
         self._hand_in(place.start, gradient, frozen, [mean[:, part].clone() for part in frozen])
 
-    def flush(self, step: int, background: bool = False) -> None:
-        """Take the step that has waited for the last stretch. Collective over a worker's shards."""
+    def flush(self, step: int, background: bool = False, is_flat: bool = False) -> None:
+        """Take the step that has waited for the last stretch. Collective over a worker's shards.
+
+        The change ``is_flat`` if whoever combined it has flattened its spectrum already.
+        """
         if self.waits:
             gradient, self._gradient = self._gradient, None
             gradient = torch.zeros_like(self.anchor[0]) if gradient is None else gradient
-            self._transform(0, gradient, self.vectors, step, background)
+            self._transform(0, gradient, self.vectors, step, background, is_flat)
             self._apply(0, gradient)
 
     def rehearse(self, gradient: Tensor, step: int) -> None:
@@ -165,10 +168,18 @@ class Chain:
         self._gradient[start : start + len(values)] = values
 
     def _transform(
-        self, start: int, gradient: Tensor, vectors: dict[str, Tensor], step: int, background: bool
+        self,
+        start: int,
+        gradient: Tensor,
+        vectors: dict[str, Tensor],
+        step: int,
+        background: bool,
+        is_flat: bool = False,
     ) -> None:
         """Run the outer transforms in place, each on as much at once as it needs."""
         for transform in self._transforms:
+            if is_flat and isinstance(transform, FlattenSpectrum):
+                continue
             if transform.needs is Needs.MATRIX:
                 self._transform_matrices(transform, gradient, step, background)
                 continue

@@ -193,11 +193,14 @@ class StoreExchange:
         still = [
             slot for slot, box in zip(slots, boxes, strict=True) if box.name in frozen_everywhere
         ]
-        return Reduction(by_chunk(shared, payload.mean), still, left_out=self._workers[1:])
+        change = by_chunk(shared, payload.mean)
+        return Reduction(change, still, left_out=self._workers[1:], is_flat=payload.is_flat)
 
     def commit(self) -> None:
         record, self._pending = self._pending, None
         if record is not None:
+            if (fragment := self.shared.fragment_of(record)) is not None:
+                self.shared.after_outer_step(fragment)
             self._advance(record)
             if self.name in record.writers:
                 write_share(self.site, self.shared, record)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Contribution, Record
+from hsgd.comm.store.documents import Contribution, Record, RunSpec
 from hsgd.comm.store.totals import scales_of, shares_of
 from hsgd.replica.span import Span
 from hsgd.rules.aggregate import aggregate_of, aggregated
@@ -62,6 +62,7 @@ class RoundFormat:
         is_coded: whether the parameters travel as coded changes, and not as they are.
         tensors: a box of each parameter and buffer that travels, of which only the whole counts.
         rules: each of those buffers' rule.
+        matrices: the tensors whose spectrum a slice's holder may flatten for all sites.
 
     Attributes:
         layouts: a cache for those who read parts of this format.
@@ -74,9 +75,11 @@ class RoundFormat:
         is_coded: bool,
         tensors: Iterable[ShardBox],
         rules: Mapping[str, str],
+        matrices: Collection[str] = (),
     ) -> None:
         self.level, self.kind, self.is_coded, self.rules = level, kind, is_coded, rules
         self.tensors = {e.name: ShardBox.all_of(e.name, e.whole, e.dtype) for e in tensors}
+        self.matrices = self.tensors.keys() & set(matrices)
         self.aggregate = aggregate_of(level)
         self.layouts: dict[object, object] = {}
         self.coding = functools.lru_cache(4096)(functools.partial(_coding, level))
@@ -157,15 +160,22 @@ class RoundFormats:
         buffers: a box of each buffer, with its rule.
 
     Attributes:
-        end_codec: as in the run's description, once that is known.
+        is_compact: as in the run's description, once that is known.
     """
 
     def __init__(
         self, level: Level, fragments: Sequence[Sequence[ShardBox]], buffers: Mapping[ShardBox, str]
     ) -> None:
         self._level, self._fragments, self._buffers = level, fragments, buffers
-        self.end_codec: Literal["int4", "int8"] | None = None
-        self._made: dict[object, RoundFormat] = {}
+        self.is_compact, self._matrices = False, set[str]()
+        self._made: dict[int | None, RoundFormat] = {}
+
+    def follow(self, run: RunSpec) -> None:
+        """Take up what the run's founder has chosen."""
+        self.is_compact, self._made = run.compact, {}
+        # Flattening before the mean is coded again gives other results than one job's.
+        if run.compact or self._level.compress is None:
+            self._matrices = {each.name for each in run.tensors if each.place and each.place[2]}
 
     def fragment_of(self, record: Record) -> int | None:
         """Say which fragment a record is about, or ``None`` if it is about the run's end."""
@@ -177,17 +187,24 @@ class RoundFormats:
 
     def of(self, fragment: int | None) -> RoundFormat:
         """Return the format of this fragment's rounds, or of the end."""
-        if (key := (fragment, self.end_codec)) not in self._made:
-            buffers = self._buffers if self.has_buffers(fragment) else {}
-            rules = {box.name: rule for box, rule in buffers.items()}
-            if fragment is None:  # No rule but the aggregate may move the sites' last mean.
-                level = Level(1, compress=self.end_codec, aggregate=self._level.aggregate)
-                tensors = [*itertools.chain(*self._fragments), *buffers]
-                self._made[key] = RoundFormat(level, "model", bool(self.end_codec), tensors, rules)
-            else:
-                tensors = [*self._fragments[fragment], *buffers]
-                self._made[key] = RoundFormat(self._level, "change", True, tensors, rules)
-        return self._made[key]
+        if fragment not in self._made:
+            self._made[fragment] = self._new(fragment)
+        return self._made[fragment]
+
+    def _new(self, fragment: int | None) -> RoundFormat:
+        buffers = self._buffers if self.has_buffers(fragment) else {}
+        rules = {box.name: rule for box, rule in buffers.items()}
+        if fragment is not None:
+            tensors = [*self._fragments[fragment], *buffers]
+            return RoundFormat(self._level, "change", True, tensors, rules, self._matrices)
+        # The end's codec is finer than the rounds', since no later round makes up for its error.
+        codec: Literal["int4", "int8"] = "int4" if self._level.compress == "sign" else "int8"
+        # No rule but the aggregate may move the sites' last mean.
+        level = Level(
+            1, compress=codec if self.is_compact else None, aggregate=self._level.aggregate
+        )
+        tensors = [*itertools.chain(*self._fragments), *buffers]
+        return RoundFormat(level, "model", self.is_compact, tensors, rules)
 
 
 def stretches_of(box: ShardBox, start: int = 0, stop: int | None = None) -> Iterator[Stretch]:

@@ -6,7 +6,6 @@ import functools
 import time
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from typing import Literal
 
 import msgspec
 import torch
@@ -138,12 +137,12 @@ class Arrival:
                     base=[],
                     start=Snapshot([]),
                     quorum=settings.quorum,
-                    end_codec=_end_codec(settings.end, chains, is_auto),
+                    compact=_is_compact(settings.compact, chains, is_auto),
                 )
                 run = history.found(store, self._uploaded(own))
             _require_fit(run, rule, self._tensors)
-            if settings.end not in (None, end := "compressed" if run.end_codec else "exact"):
-                raise MismatchError(f"the run in the store has end={end!r}, as all its sites must")
+            if settings.compact not in (None, run.compact):
+                raise MismatchError(f"the run in the store has compact={run.compact}, as all must")
             if run.version < documents.VERSION:  # Earlier releases would now misread the records.
                 run = msgspec.structs.replace(
                     run, version=documents.VERSION, quorum=settings.quorum
@@ -158,9 +157,8 @@ class Arrival:
                 workers=workers,
             )
             # An outer optimizer is taken to keep one momentum.
-            snapshot_bytes = sum(file.size for file in run.start.files) * (
-                2 if chains[0].outer else 1
-            )
+            models = 1 if not chains[0].outer else 1.5 if run.compact else 2
+            snapshot_bytes = int(models * sum(file.size for file in run.start.files))
             terms = Terms(
                 quorum=max(settings.quorum, run.quorum),
                 grace=grace,
@@ -175,7 +173,8 @@ class Arrival:
 
         with site.leaving_on_error(0):
             self.run = site.dispatch.run(0, lead, RunSpec, [self._upload_base, self._upload_start])
-        site.run_id, self._shared.formats.end_codec = self.run.id, self.run.end_codec
+        site.run_id = self.run.id
+        self._shared.formats.follow(self.run)
         return self.run.id == site.token
 
     def look_again(self) -> bool:
@@ -245,21 +244,19 @@ class Arrival:
         return self._site.upload(self._folder, "state", self._shared.items())
 
 
-def _end_codec(
-    end: str | None, chains: Sequence[Chain], is_auto: bool
-) -> Literal["int4", "int8"] | None:
-    """The end's codec is finer than the rounds', since no later round makes up for its error."""
+def _is_compact(given: bool | None, chains: Sequence[Chain], is_auto: bool) -> bool:
+    """Unless the user has said, go by whether ``"auto"`` has found the link slow."""
     level = chains[0].level
-    if end != "compressed" and not (end is None and is_auto and level.compress in ("int4", "sign")):
-        return None
+    if not (is_auto and level.compress in ("int4", "sign") if given is None else given):
+        return False
     try:
         replaying_level(describe_rule(level, chains), 0, [])
     except (TypeError, ValueError):
         raise ValueError(
-            'end="compressed" does not work with a codec, aggregate or outer optimizer of your '
+            "compact=True does not work with a codec, aggregate or outer optimizer of your "
             "own: without that code, nobody could read the final model from the store"
         ) from None
-    return "int4" if level.compress == "sign" else "int8"
+    return True
 
 
 def _facts(index: TensorIndex, shared: SharedState) -> list[TensorFacts]:

@@ -57,6 +57,11 @@ class RankPayload:
         self._sampled: Sequence[Stream] = ()
         self._absent: list[Wanted] = []
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the slices' holders have flattened the mean's spectrum."""
+        return self.slices is not None and self.slices.is_flat
+
     def hold(self, token: str, source: Source) -> None:
         """Note this site's own part, which need not be fetched."""
         self._parts[token] = source

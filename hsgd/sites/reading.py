@@ -88,7 +88,7 @@ class ModelReader:
         boxes = [parameter_boxes(tensors) for tensors in fragments]
         buffers = {box: torch.empty(box.shape, dtype=box.dtype, device="cpu") for box in rules}
         self._shared = SharedState(chains, boxes, buffers, {e.name: rules[e] for e in rules})
-        self._shared.formats.end_codec = run.end_codec
+        self._shared.formats.follow(run)
 
     @torch.no_grad()
     def catch_up(self) -> None:
@@ -141,7 +141,7 @@ class ModelReader:
 
     def _replay(self, records: Sequence[Record]) -> None:
         if not self._can_replay:  # Only the whole models of an end need no rule.
-            ends = [e for e in records if e.kind == "model" and not self._history.run.end_codec]
+            ends = [e for e in records if e.kind == "model" and not self._history.run.compact]
             self._is_stuck, records = not ends or ends[-1] is not records[-1], ends[-1:]
         if not records:
             return

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from hsgd.comm.store.key import Key, secret_of
 from hsgd.errors import SyncError, require_int, require_positive
@@ -62,8 +62,9 @@ class Sites:
         stale_after: what a frozen site has learnt is dropped once it has missed more periods.
         snapshot_after: a snapshot is written when a new site would have to replay this many times
             its size. Raise it where rounds fill the link.
-        end: whether ``finish()`` sends whole models, or changes in 4 or 8 bits a value. The founder
-            chooses: by default the first, but the second if ``"auto"`` has found a slow link.
+        compact: trade a little exactness for the link. ``finish()`` sends changes in 4 or 8 bits
+            a value, outer momentum is kept in 16 bits, and the spectrum is flattened before the
+            mean is coded. The founder chooses: by default, if ``"auto"`` has found a slow link.
         store_options: for ``obstore.store.from_url``, such as ``endpoint``. Credentials may go
             here, or in the provider's environment variables. ``HSGD_STORE_OPTIONS`` adds to them.
         key: 64 hexadecimal digits, with which all in the store is encrypted and authenticated.
@@ -80,7 +81,7 @@ class Sites:
     grace: timedelta = timedelta(seconds=30)
     stale_after: int = 4
     snapshot_after: float = 1.0
-    end: Literal["exact", "compressed"] | None = None
+    compact: bool | None = None
     store_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     key: str | Key | None = field(default=None, repr=False)
 
@@ -102,8 +103,8 @@ class Sites:
         if self.name == COMBINER:
             raise ValueError(f"the name {COMBINER!r} is the combiner's")
         require_int("quorum", self.quorum, 1)
-        if self.end not in (None, "exact", "compressed"):
-            raise ValueError(f'end must be "exact" or "compressed", got {self.end!r}')
+        if not isinstance(self.compact, bool | None):
+            raise TypeError(f"compact must be True, False or None, got {self.compact!r}")
         require_int("stale_after", self.stale_after, 0)
         require_positive("snapshot_after", self.snapshot_after)
         if not isinstance(self.grace, timedelta):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from hsgd.comm.store import documents, frames
 from hsgd.comm.store.bucket import Damaged
@@ -18,6 +19,7 @@ from hsgd.comm.store.fetcher import Fetcher
 from hsgd.comm.store.tables import Tables
 from hsgd.rules.aggregate import MAJORITY_FROM, first_in_line, magnitudes
 from hsgd.rules.feedback import ErrorFeedback
+from hsgd.rules.spectrum import flatten_
 from hsgd.rules.storage import HOST
 from hsgd.schedule.numbers import BLOCK
 from hsgd.sites.format import (
@@ -34,6 +36,10 @@ from hsgd.sites.source import Layout, Source, all_stretches
 from hsgd.sites.tensor_io import ShardBox, name_of
 
 _log = logging.getLogger("hsgd")
+#: Holders flatten whole matrices only if that leaves none of them over so many times its share.
+_MOST_OF_A_SHARE = 1.2
+#: A draft is cut into so many files of at least this size, which come down one by one.
+_FILES_IN_A_DRAFT, _LEAST_FILE_BYTES = 16, 2**16
 
 
 class SliceFile(NamedTuple):
@@ -50,25 +56,47 @@ class Slices:
     Attributes:
         files: those of all slices, in order.
         layout: that of their bytes in a row.
+        is_flat: whether the holders flatten the spectrum, and so spare all sites that work.
+        is_drafted: as in the record.
     """
 
     def __init__(self, form: RoundFormat, tables: Tables, record: Record) -> None:
         self._form, self._tables, self._record = form, tables, record
-        first = Layout.of_part(form, tables, record.parts[0])
-        self._boxes = [box for boxes in first.boxes.values() for box in boxes]
+        self.is_drafted = record.is_drafted
+        self._tensors = _in_order(Layout.of_part(form, tables, record.parts[0]), record)
+        self._boxes = [box for boxes in self._tensors.values() for box in boxes]
         self._starts = [0, *itertools.accumulate(form.bytes_before(e, e.size) for e in self._boxes)]
         self.layout = Layout(form, map(self._entry, range(len(self._boxes))))
         self.files: list[SliceFile] = []
-        total, weights = self._starts[-1], sum(each.weight for each in record.slices)
-        begin, low, taken = (0, 0), 0, 0
-        for holder, weight in ((each.holder, each.weight) for each in record.slices):
-            high = total * (taken := taken + weight) // weights
-            count = -((low - high) // frames.MOST_FILE_BYTES)
+        # The last matrix that was flattened, since it may reach into the next file.
+        self._flattened: dict[ShardBox, Tensor] = {}
+        total, most = self._starts[-1], frames.MOST_FILE_BYTES
+        if record.is_drafted:
+            most = min(max(total // _FILES_IN_A_DRAFT + 1, _LEAST_FILE_BYTES), most)
+        weights = [0, *itertools.accumulate(each.weight for each in record.slices)]
+        even = [total * weight // weights[-1] for weight in weights]
+        whole = [*map(self._between_matrices, even)]
+        sizes = zip(itertools.pairwise(whole), itertools.pairwise(even), strict=True)
+        is_fair = all(b - a <= _MOST_OF_A_SHARE * (d - c) for (a, b), (c, d) in sizes)
+        self.is_flat = bool(form.matrices) and is_fair and all(e.flattens for e in record.slices)
+        bounds, begin = itertools.pairwise(whole if self.is_flat else even), (0, 0)
+        for own, (low, high) in zip(record.slices, bounds, strict=True):
+            count = -((low - high) // most)
             for number in range(1, count + 1):
                 end = self._cut_near(low + (high - low) * number // count)
-                self._add_file(holder, begin, end)
+                self._add_file(own.holder, begin, end)
                 begin = end
-            low = high
+
+    def needed(self, number: int) -> list[Stretch]:
+        """List the stretches of each part that it takes to make this file."""
+        form, stretches = self._form, self.files[number].stretches
+        whole = [box for name in self._to_flatten(stretches) for box in self._tensors[name]]
+        rest = [stretch for stretch in stretches if stretch.box not in whole]
+        if stretches[0].box in self._flattened:
+            whole = [box for box in whole if box not in self._flattened]
+        if any(form.is_copied(stretch.box) for stretch in stretches):
+            whole += filter(form.is_copied, self._boxes)
+        return [*rest, *all_stretches(whole)]
 
     def make(
         self, number: int, fetcher: Fetcher, device: torch.device, feedback: ErrorFeedback | None
@@ -78,23 +106,30 @@ class Slices:
         ``feedback`` is the holder's, from ``feedback_size``. Whoever takes over has none.
         """
         form, file, frozen = self._form, self.files[number], frozen_in(self._record.parts)
-        weighing, sources = self._sound_parts(file.stretches, fetcher, device)
+        weighing, sources = self._sound_parts(self.needed(number), fetcher, device)
         earlier = (own for own in self.files[:number] if own.holder == file.holder)
-        data, place = bytearray(), _padded_size(earlier)
+        data, place, matrices = bytearray(), _padded_size(earlier), self._to_flatten(file.stretches)
         giver = functools.cache(lambda: giver_among(form, sources, weighing, self._boxes))
+
+        def combined(stretch: Stretch) -> Tensor:
+            return form.combined(stretch, (e.values(stretch, device) for e in sources), weighing)
+
         for stretch in file.stretches:
-            if form.is_copied(stretch.box):
+            if form.is_copied(box := stretch.box):
                 values = sources[giver()].values(stretch)
+            elif box.name in matrices:
+                if box not in self._flattened:
+                    self._flattened = _flattened(self._tensors[box.name], combined, device)
+                values = self._flattened[box][stretch.part]
             else:
-                own = (source.values(stretch, device) for source in sources)
-                values = form.combined(stretch, own, weighing).cpu()
+                values = combined(stretch).cpu()
             size = frames.rounded_up(stretch.size, BLOCK)
-            if form.role(stretch.box) == "change":
+            if form.role(box) == "change":
                 values, _ = (feedback or ErrorFeedback()).update(
-                    form.coding(stretch.size, stretch.box.dtype, CPU),
+                    form.coding(stretch.size, box.dtype, CPU),
                     padded(values, size),
                     slice(place, place + size),
-                    frozen=[slice(None)] * (stretch.box.name in frozen),
+                    frozen=[slice(None)] * (box.name in frozen),
                 )
             data += bytes_of(values)
             place += size
@@ -109,8 +144,6 @@ class Slices:
     ) -> tuple[Weighing, list[Source]]:
         """The record is written, so a part that is damaged here is left out of this file alone."""
         form, parts = self._form, self._form.weigh(self._record.parts).parts
-        if any(form.is_copied(stretch.box) for stretch in stretches):
-            stretches = [*stretches, *all_stretches(filter(form.is_copied, self._boxes))]
 
         def opened(part: Contribution) -> Source:
             source = Source.of_part(form, fetcher, self._tables, part)
@@ -138,6 +171,22 @@ class Slices:
         weighing = form.weigh(parts)
         return weighing, [source for part in weighing.parts if (source := sources[part.token])]
 
+    def _to_flatten(self, stretches: Sequence[Stretch]) -> list[str]:
+        """A frozen matrix takes the plain mean."""
+        names = dict.fromkeys(stretch.box.name for stretch in stretches if self.is_flat)
+        moving = self._form.matrices - frozen_in(self._record.parts)
+        return [name for name in names if name in moving]
+
+    def _between_matrices(self, position: int) -> int:
+        """Move a cut that would divide a hidden matrix to the nearer of that one's ends."""
+        at = bisect.bisect(self._starts, position) - 1
+        if at == len(self._boxes) or self._boxes[at].name not in self._form.matrices:
+            return position
+        boxes = self._tensors[self._boxes[at].name]
+        first = at - boxes.index(self._boxes[at])
+        ends = self._starts[first], self._starts[first + len(boxes)]
+        return min(ends, key=lambda end: abs(end - position))
+
     def _entry(self, at: int) -> Entry:
         box, role = self._boxes[at], self._form.role(self._boxes[at])
         dtype = name_of(torch.uint8 if role == "change" else box.dtype)
@@ -162,7 +211,8 @@ class Slices:
             stretches += stretches_of(box, start, stop)
             size += self._form.bytes_before(box, stop) - self._form.bytes_before(box, start)
         if stretches:
-            key = f"{documents.folder('data', self._record.round)}/mean.{len(self.files)}"
+            name = "draft" if self.is_drafted else "mean"
+            key = f"{documents.folder('data', self._record.round)}/{name}.{len(self.files)}"
             frame = frames.frame_for(16 * size)
             stream = Stream(key, size, frame, frames.rounded_up(size, frame))
             self.files.append(SliceFile(holder, stream, stretches))
@@ -172,17 +222,18 @@ class SliceFeedback:
     """A holder's error feedback for one fragment, which it starts afresh when its slice moves."""
 
     def __init__(self) -> None:
-        self._stretches: list[list[Stretch]] | None = None
+        self._stretches: object = None
 
     def fit(self, feedback: ErrorFeedback, slices: Slices, holder: str, dtype: torch.dtype) -> None:
         """Keep ``feedback`` as it is if it is of these stretches, and otherwise empty it.
 
         One from a checkpoint is taken to be of them if it has their size.
         """
-        own, size = (
-            [e.stretches for e in slices.files if e.holder == holder],
-            slices.feedback_size(holder),
-        )
+        # A draft's files are cut elsewhere than a mean's, so only the values' order is compared.
+        held = [each for file in slices.files if file.holder == holder for each in file.stretches]
+        first = held[0].start if held else None
+        own = slices.is_flat, first, [*dict.fromkeys(stretch.box for stretch in held)]
+        size = slices.feedback_size(holder)
         has_room = feedback.residual is not None and feedback.residual.stored.numel() == size
         if not has_room or self._stretches not in (None, own):
             feedback.init(size, dtype, HOST)
@@ -197,6 +248,34 @@ def giver_among(
     if not (weighing.aggregates and copied) or len(sources) < MAJORITY_FROM:
         return 0
     return first_in_line([magnitudes([e.values(each) for each in copied]) for e in sources])
+
+
+def _in_order(first: Layout, record: Record) -> dict[str, list[ShardBox]]:
+    """List each tensor's boxes. A draft takes the tensors in the order in which they arrive."""
+    streams = [0, *itertools.accumulate(stream.size for stream in record.parts[0].streams)]
+
+    def arrival(name: str) -> float:
+        """A site's ranks upload their streams side by side."""
+        at = bisect.bisect(streams, position := min(first.boxes[name].values())) - 1
+        return (position - streams[at]) / (streams[at + 1] - streams[at])
+
+    names = sorted(first.boxes, key=arrival) if record.is_drafted else first.boxes
+    return {name: [*first.boxes[name]] for name in names}
+
+
+def _flattened(
+    boxes: Sequence[ShardBox], combined: Callable[[Stretch], Tensor], device: torch.device
+) -> dict[ShardBox, Tensor]:
+    """Flatten the spectrum of one matrix's mean, and return each of its boxes as a flat tensor."""
+    matrix = torch.empty(boxes[0].whole, dtype=boxes[0].dtype, device=device)
+    views = {
+        box: matrix[tuple(slice(at, at + n) for at, n in zip(box.corner, box.shape, strict=True))]
+        for box in boxes
+    }
+    for box, view in views.items():
+        view.copy_(torch.cat([*map(combined, stretches_of(box))]).view(box.shape))
+    flatten_(matrix)
+    return {box: view.reshape(-1).cpu() for box, view in views.items()}
 
 
 def _padded_size(files: Iterable[SliceFile]) -> int:

@@ -19,7 +19,7 @@ from hsgd.rules.chain import Chain
 from hsgd.sites import tensor_io
 from hsgd.sites.format import RoundFormats, frozen_in, padded, stretches_of
 from hsgd.sites.payload import RankPayload
-from hsgd.sites.tensor_io import Item, ShardBox, in_rows, on_cpu
+from hsgd.sites.tensor_io import MOMENTUM, Item, ShardBox, in_rows, on_cpu
 
 #: A sample has at least so many values, and one for so many bytes of a part.
 _LEAST_SAMPLE, _BYTES_FOR_A_SAMPLED_VALUE = 256, 256
@@ -96,7 +96,7 @@ class SharedState:
             ends = (-((before - bound) * count // max(size, 1)) for bound in bounds)
             rows, before = range(*(min(max(end, 0), count) for end in ends)), before + size
             if box.name in self.held and rows:
-                yield from _items_of(*self.held[box.name], most, rows)
+                yield from _items_of(*self.held[box.name], most, rows, self.formats.is_compact)
         for box, values in self.buffers.items() if writer == 0 else ():
             yield from in_rows("buffer", box, values, most)
 
@@ -188,7 +188,16 @@ class SharedState:
                     frozen=[slice(0, stretch.size)] * (stretch.box.name in frozen),
                     room=functools.partial(torch.empty_like, mean),
                 )
-        chain.flush(record.round)
+        chain.flush(record.round, is_flat=payload.is_flat)
+        self.after_outer_step(fragment)
+
+    def after_outer_step(self, fragment: int) -> None:
+        """In a compact run, round the momentum, so that a snapshot holds it exactly in 16 bits."""
+        chain = self.chains[fragment]
+        for position in chain.held if self.formats.is_compact else ():
+            vectors = _vectors(chain, position, self.boxes[fragment][position])
+            if (momentum := vectors.get(MOMENTUM)) is not None:
+                momentum.copy_(momentum.bfloat16())
 
 
 def write_change(change: Tensor, out: Tensor, onto: bool) -> Tensor:
@@ -197,9 +206,12 @@ def write_change(change: Tensor, out: Tensor, onto: bool) -> Tensor:
     return out.add_(change) if onto else out.copy_(change)
 
 
-def _items_of(chain: Chain, position: int, box: ShardBox, most: int, rows: range) -> Iterator[Item]:
+def _items_of(
+    chain: Chain, position: int, box: ShardBox, most: int, rows: range, is_compact: bool
+) -> Iterator[Item]:
     for role, vector in (vectors := _vectors(chain, position, box)).items():
-        yield from in_rows(role, box, vector, most, rows)
+        own = vector.bfloat16() if is_compact and role == MOMENTUM else vector
+        yield from in_rows(role, box._replace(dtype=own.dtype), own, most, rows)
     for key, value in chain.state_of(position).items() if 0 in rows else ():
         if f"outer/{key}" not in vectors:
             role = "other" if isinstance(value, Tensor) else "number"

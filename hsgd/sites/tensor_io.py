@@ -24,6 +24,8 @@ _FILE_BYTES, _WHOLE_BYTES = 2**24, 2**20
 #: Or one that is nearly all wanted, if a slow link can bring it in one request.
 _MOST_AT_ONCE = 2**25 + 2**21
 _MOST_COPIES = 12
+#: The role of the one vector that a snapshot may hold in bfloat16.
+MOMENTUM = "outer/momentum_buffer"
 Region = tuple[slice, ...]
 #: Boxes of one tensor as they came from the store.
 Boxes = list[tuple[Entry, Tensor]]
@@ -171,7 +173,9 @@ def download_boxes(
             return None
         if entry.role.startswith(("other/", "number/")):  # These have shapes of their own.
             return raw_bytes(entry, dtype_named(entry.dtype))
-        return None if box.overlap(entry) is None else raw_bytes(entry, box.dtype)
+        is_narrow = (entry.role, entry.dtype) == (MOMENTUM, name_of(torch.bfloat16))
+        dtype = torch.bfloat16 if is_narrow else box.dtype
+        return None if box.overlap(entry) is None else raw_bytes(entry, dtype)
 
     for entry, data in download(store, files, size_of, most_bytes(boxes.values())):
         values = torch.frombuffer(bytearray(data), dtype=torch.uint8)

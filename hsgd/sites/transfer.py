@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from hsgd.comm.store import documents, frames
+from hsgd.comm.store import documents, drafts, frames
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, File, Record, Stream, next_round
 from hsgd.comm.store.fetcher import Fetcher, Wanted
+from hsgd.errors import SyncError
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.sites.own_part import OwnPart
 from hsgd.sites.payload import RankPayload
@@ -103,10 +105,11 @@ class Transfer:
 
     def run(self, step: int, contribution: Contribution) -> Record | None:
         """Take part in the round, as ``Member.exchange`` does. Collective."""
-        payload, self._abstains = self.payload, contribution.abstains
+        payload = self.payload
         payload.hold(self._site.token, self.part.source)
         own = msgspec.structs.replace(contribution, aggregates=payload.form.aggregate is not None)
-        here = self._upload_here, self._check_here, self._combine_here
+        self._own = own
+        here = self._stream_here, self._upload_here, self._check_here, self._combine_here
         try:
             return self._site.run(
                 step,
@@ -119,6 +122,8 @@ class Transfer:
             self._note_fetched()
 
     def upload(self) -> dict[str, Any]:
+        if drafts.is_due_after(self._last):
+            self._announce(self._site.dispatch.on_all(self._stream_here))
         by_rank = self._site.dispatch.on_all(self._upload_here)
         streams = [stream for stream, _ in by_rank if stream is not None]
         return {"streams": streams, "upload_speed": round(sum(speed for _, speed in by_rank))}
@@ -153,18 +158,33 @@ class Transfer:
         """At the end, a user's aggregate needs the anchor, which only a site's ranks hold."""
         return not self.payload.form.is_coded and callable(self.payload.form.level.aggregate)
 
+    def _announce(self, streams: Sequence[Stream | None]) -> None:
+        store = self._site.store
+        own = msgspec.structs.replace(self._own, streams=[*filter(None, streams)])
+
+        def write() -> None:
+            with contextlib.suppress(SyncError):  # The round can do without a draft.
+                drafts.announce(store, next_round(self._last), own)
+
+        store.clock.spawn(write)
+
+    def _stream_here(self) -> Stream | None:
+        site = self._site
+        if self._stream is None and not self._own.abstains:
+            self._stream = self.part.stream(site.tables, site.uplink.files_for(self.part.size))
+            if self._stream is not None:
+                site.tables.write(self._stream)
+        return self._stream
+
     def _upload_here(self) -> tuple[Stream | None, float]:
         site, fetcher = self._site, self.payload.fetcher
-        files = site.uplink.files_for(self.part.size)
-        self._stream = stream = None if self._abstains else self.part.stream(site.tables, files)
-        if stream is None:
+        if (stream := self._stream_here()) is None:
             return None, 0.0
-        site.tables.write(stream)
         expect = functools.partial(fetcher.expect, self._precedent.fetched, self._folder)
         # With few at a time, the files arrive one by one, and others can fetch the first early.
         at_once = 2 if stream.file_bytes < frames.MOST_FILE_BYTES else 4
         with site.uplink.sending_part(stream.total):
-            fetcher.upload(stream, at_once, after_first=expect)
+            fetcher.upload(stream, at_once, drafts.is_due_after(self._last), after_first=expect)
         return stream, site.uplink.speed
 
     def _check_here(self, parts: list[Contribution]) -> list[str | None]:
@@ -183,10 +203,15 @@ class Transfer:
         return self._site.upload(self._folder, "model-mean", self.payload.whole_means())
 
     def _note_fetched(self) -> None:
-        """Fetching ahead pays if a part has several files, or if two sites swap their parts."""
+        """Fetching ahead pays for a draft, a part of several files, or two sites' swap."""
         spans: dict[str, tuple[Stream, list[frames.Span]]] = {}
+        slices = self.payload.slices
         for stream, own in self.payload.fetcher.fetched:
-            is_worth_it = self.payload.slices is None or stream.file_bytes < stream.size
-            if stream.table and is_worth_it and f".{self._site.token}." not in stream.key:
+            if slices is not None and slices.is_drafted:
+                is_worth_it = not stream.table
+            else:
+                is_part = bool(stream.table) and f".{self._site.token}." not in stream.key
+                is_worth_it = is_part and (slices is None or stream.file_bytes < stream.size)
+            if is_worth_it:
                 spans.setdefault(stream.key, (stream, []))[1].extend(own)
         self._precedent.fetched = [*spans.values()]

@@ -18,6 +18,7 @@ from hsgd.comm.store import frames
 from hsgd.comm.store.bucket import ObjectBucket
 from hsgd.comm.store.documents import Contribution, Stream
 from hsgd.comm.store.slicing import assign
+from hsgd.rules.spectrum import flatten_
 from hsgd.sites import uplink
 from hsgd.sites.combiner import Combiner, await_run
 from hsgd.sites.payload import RankPayload
@@ -32,6 +33,7 @@ WIDE = functools.partial(network, width=13_301)
 RULES = {
     "plain": Level(2),
     "one bit": Level(4, compress="sign", outer_optimizer="flat", fragments=2, overlap_steps=1),
+    "flat": Level(2, outer_optimizer="flat"),
     "median": Level(2, aggregate="median", adaptive_rate=True, compress="bf16"),
     "top-k": Level(2, compress=TopK(0.3)),
     "int4 and Nesterov": Level(2, compress="int4", outer_optimizer=nesterov()),
@@ -71,7 +73,7 @@ def test_the_result_is_one_jobs(tmp_path, monkeypatch, rule, combiner):
     close(first, values(one_job(levels, [1, 2, 3], 7, WIDE).mean_model()))
     assert all(torch.equal(first, each) for each in others)
     assert_close(hsgd.load_mean(tmp_path), dict(models[0].state_dict()), rtol=0, atol=0)
-    holders = {holder for record in records(tmp_path) for holder, _ in record["slices"]}
+    holders = {holder for record in records(tmp_path) for holder, *_ in record["slices"]}
     assert holders == ({"hsgd-combiner"} if combiner else {"s0", "s1", "s2"})
     assert serving is None or serving.result(60) == 4
 
@@ -138,7 +140,7 @@ def test_sites_notice_when_the_combiner_comes_and_goes(tmp_path):
     def holders():
         count = sites[0].steps + 1
         assert in_step(sites, 1) == [count * 2**13] * 3
-        return "".join(holder[0] for holder, _ in records(tmp_path)[-1]["slices"])
+        return "".join(holder[0] for holder, *_ in records(tmp_path)[-1]["slices"])
 
     assert holders() == "abc"
     store, serving = combining(tmp_path)
@@ -169,7 +171,7 @@ def test_slices_go_by_the_links_speeds():
         parts = [
             Contribution(site=f"s{at}", upload_speed=e, **common) for at, e in enumerate(speeds)
         ]
-        return {each.holder: each.weight for each in assign(parts, has_combiner=False)}
+        return {each.holder: each.weight for each in assign(parts)}
 
     assert shares(1e6, 0.9e6, 0.8e6) == shares(0, 0, 0) == {"s0": 8, "s1": 8, "s2": 8}
     assert shares(1e6, 0.5e6, 0.25e6, 1e4) == {"s0": 8, "s1": 4, "s2": 2}
@@ -256,9 +258,9 @@ def test_a_snapshot_goes_up_only_between_parts():
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_compressed_end_leaves_all_sites_equal_near_the_exact_mean(tmp_path, count):
     levels, found = [Level(4, compress="sign", outer_optimizer="flat")], {}
-    for end in "exact", "compressed":
+    for end in "exact", "compact":
         models = [network(seed, 400) for seed in range(count)]
-        options = {"quorum": count, "sites": {"end": end}}
+        options = {"quorum": count, "sites": {"compact": end == "compact"}}
         sites = [
             join(tmp_path / end, f"s{at}", levels, e, **options) for at, e in enumerate(models)
         ]
@@ -272,14 +274,127 @@ def test_a_compressed_end_leaves_all_sites_equal_near_the_exact_mean(tmp_path, c
         found[end] = size, values(models[0])
     (whole, exact), (coded, near) = found.values()
     assert coded < whole / 5 and 0 < (near - exact).norm() < 0.15 * (exact - anchor).norm()
-    with pytest.raises(MismatchError, match="end='compressed'"):
-        join(tmp_path / end, "late", levels, network(0, 400), sites={"end": "exact"})
+    with pytest.raises(MismatchError, match="compact=True"):
+        join(tmp_path / end, "late", levels, network(0, 400), sites={"compact": False})
+
+
+def test_a_site_that_joins_a_compact_run_gets_the_same_state_in_fewer_bytes(tmp_path):
+    levels, given = [Level(1, outer_optimizer=nesterov())], {"sites": {"compact": True}}
+    first = join(tmp_path, "a", levels, model := WIDE(), 1, **given)
+    train(model, first, 0, 2)
+    until(lambda: list(tmp_path.glob("snapshots/000000002.json")))
+    late = join(tmp_path, "late", levels, WIDE(9), 1)
+    own, theirs = (site.run.context.elastic for site in (late, first))
+    assert own.site.store.tally["received"] < 1.6 * values(model).nbytes
+    states = [[each.shared.chains[0].state_of(at) for at in range(4)] for each in (own, theirs)]
+    assert states[0][0]["momentum_buffer"].any()
+    assert_close(*states, rtol=0, atol=0)
+
+
+def stack(seed=0):
+    """Its six hidden matrices can be shared evenly among three sites."""
+    torch.manual_seed(seed)
+    hidden = (nn.Linear(64, 64, bias=False) for _ in range(6))
+    return nn.Sequential(nn.Linear(1, 64, bias=False), *hidden, nn.Linear(64, 1, bias=False))
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("count", "combiner"), [(4, False), (4, True), (3, False)])
+def test_each_matrix_is_flattened_once_unless_that_would_overload_a_link(
+    tmp_path, monkeypatch, count, combiner
+):
+    calls, models = Counter(), [stack() for _ in range(count)]
+
+    def counted(where, matrix):
+        calls[where] += 1
+        flatten_(matrix)
+
+    for where in "sites.slices", "rules.transforms":
+        monkeypatch.setattr(f"hsgd.{where}.flatten_", functools.partial(counted, where))
+    monkeypatch.setattr("hsgd.sites.combiner._SECONDS_UNNOTICED", 60)
+    outer = hsgd.FlatSpectrum(lr=1, momentum=0)
+    levels = [Level(1, compress="int8", outer_optimizer=outer)]
+    sites = [
+        join(tmp_path, f"s{at}", levels, model, count, sites={"compact": True})
+        for at, model in enumerate(models)
+    ]
+    if combiner:
+        combining(tmp_path)
+    before, changes = models[0][3].weight.detach().clone(), torch.randn(count, 64, 64)
+    for site in sites:
+        site.run.prepare("step()")
+        site.run.begin()
+    for model, change in zip(models, changes, strict=True):
+        model[3].weight.data += change
+    at_once(*(site.step for site in sites))
+    is_once = combiner or count == 3
+    assert calls == ({"sites.slices": 6} if is_once else {"rules.transforms": 6 * count})
+    left, spectrum, right = torch.linalg.svd(changes.mean(0))
+    expected = spectrum.mean() * left @ right
+    assert (models[0][3].weight - before - expected).norm() < 0.1 * expected.norm()
+    assert all(torch.equal(values(models[0]), values(model)) for model in models)
+    assert_close(hsgd.load_mean(tmp_path), dict(models[0].state_dict()), rtol=0, atol=0)
+
+
+def drafting(store, monkeypatch, count=3):
+    """Start sites whose links look slow, and take them to where the combiner drafts the means."""
+    monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
+    levels = [Level(1, compress="int8")]
+    sites = [Site(store, name, levels, quorum=3, grace=2, size=2**19) for name in "abcd"[:count]]
+    combining(store)
+    in_step(sites, 1)
+    return sites
+
+
+def test_the_mean_comes_down_while_the_parts_are_still_going_up(tmp_path, monkeypatch):
+    """No site can send its last file until all have fetched some of the mean."""
+    sites, holds = drafting(tmp_path, monkeypatch), threading.Event()
+    put, ranges, fetched = ObjectBucket.put, ObjectBucket.ranges, set()
+
+    def held_back(self, key, data):
+        if key.endswith(".change.0.7.safetensors"):
+            folder = key.rpartition("/")[0]
+            until((tmp_path / folder / "draft.0.0.safetensors").exists)
+            until(lambda: not holds.is_set() or len(fetched) == 3)
+        put(self, key, data)
+
+    def noted(self, key, spans):
+        found = ranges(self, key, spans)
+        if key.startswith("data/000000002/draft."):
+            fetched.add(self)
+        return found
+
+    monkeypatch.setattr(ObjectBucket, "put", held_back)
+    monkeypatch.setattr(ObjectBucket, "ranges", noted)
+    in_step(sites, 1)
+    holds.set()
+    assert in_step(sites, 1, 1, 4, 7) == pytest.approx([6 * 2**19] * 3, rel=1e-3)
+    assert [record["is_drafted"] for record in records(tmp_path)] == [False, True, True]
+    assert_close(hsgd.load_mean(tmp_path)["weight"], sites[0].x.detach(), rtol=0, atol=0)
+
+
+def test_a_draft_with_a_part_that_never_arrives_is_not_used(tmp_path, monkeypatch):
+    sites, put = drafting(tmp_path, monkeypatch, 4), ObjectBucket.put
+    store = sites[3].optimizer.run.context.elastic.site.store
+
+    def dying_near_the_end(self, key, data):
+        if "/d." in key and key.endswith(".change.0.7.safetensors"):
+            until((tmp_path / "data/000000001/draft.1.0.safetensors").exists)
+            store.closed = True
+            raise SyncError("it has died")
+        put(self, key, data)
+
+    monkeypatch.setattr(ObjectBucket, "put", dying_near_the_end)
+    dead = beside(sites[3].push, 1, 5)
+    in_step(sites[:3], 1)
+    assert isinstance(dead.exception(60), SyncError) and not records(tmp_path)[1]["is_drafted"]
+    assert all((site.x - 2).abs().max() < 1e-3 for site in sites[:3])
 
 
 def test_what_takes_a_users_code_is_refused(tmp_path, capsys):
     levels = [Level(1, aggregate=lambda changes, shares: changes[0])]
     with pytest.raises(ValueError, match="of your own"):
-        join(tmp_path, "a", levels, network(), sites={"end": "compressed"})
+        join(tmp_path, "a", levels, network(), sites={"compact": True})
     join(tmp_path, "a", levels, network()).close()
     assert main(["combine", str(tmp_path)]) == 1 and "lacks" in capsys.readouterr().err
 

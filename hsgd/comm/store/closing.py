@@ -11,9 +11,10 @@ from typing import Any, Protocol
 
 import msgspec
 
-from hsgd.comm.store import documents, orders, slicing, soundness
+from hsgd.comm.store import documents, drafts, orders, slicing, soundness
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import (
+    COMBINER,
     Author,
     Contribution,
     File,
@@ -394,7 +395,9 @@ class Closing:
     ) -> Record:
         seen = {part.site: self._come[kind][part.site][1] for part in parts}
         size, count = self._last.unsaved if self._last else (0, 0)
-        slices = self._slices(parts) if mean is None else []
+        may_be_drafted = mean is None and drafts.is_due_after(self._last)
+        drafted = drafts.slices_for(self._store, self.round, parts) if may_be_drafted else []
+        slices = drafted or (self._slices(parts) if mean is None else [])
         sizes = [file.size for file in mean] if mean else [part.size for part in parts]
         size += max(sizes) if slices else sum(sizes)
         due = size >= self._terms.snapshot_bytes or count + 1 >= _MOST_REPLAYED
@@ -411,6 +414,7 @@ class Closing:
             parts=parts,
             mean=mean,
             slices=slices,
+            is_drafted=bool(drafted),
             lateness={site: round(at - min(seen.values()), 3) for site, at in seen.items()},
             refused=refused,
             absent={
@@ -430,8 +434,9 @@ class Closing:
         pieces_differ = self._terms.by_pieces and len({part.layout for part in parts}) > 1
         if len(parts) <= 2 and not pieces_differ:
             return []
-        is_gone = self._peers.is_gone(documents.COMBINER, TAKE_OVER * self._terms.grace)
-        return slicing.assign(parts, has_combiner=not is_gone)
+        if self._peers.is_gone(COMBINER, TAKE_OVER * self._terms.grace):
+            return slicing.assign(parts)
+        return [Slice(COMBINER, 1, self._peers.heartbeats([COMBINER])[COMBINER].flattens)]
 
     def _situation(self, kind: str) -> str:
         sound, quorum = sorted(self._sound(kind)), self._terms.quorum

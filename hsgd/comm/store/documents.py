@@ -74,10 +74,21 @@ class Stream(Struct, frozen=True, omit_defaults=True):
 
 
 class Slice(Struct, frozen=True, array_like=True):
-    """Who combines a share of a round's parts. The shares follow each other, sized by weight."""
+    """Who combines a share of a round's parts. The shares follow each other, sized by weight.
+
+    A holder that is too slow for a flat spectrum says that it ``flattens`` nothing.
+    """
 
     holder: Name
     weight: Annotated[int, Meta(ge=1, le=2**20)]
+    flattens: bool = True
+
+
+class Draft(Struct, frozen=True):
+    """Says that the combiner is at work on a round's mean, from the parts with this ``digest``."""
+
+    digest: str
+    slices: list[Slice]
 
 
 class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -229,6 +240,7 @@ class Record(Struct, frozen=True, kw_only=True):
         leader: the site that wrote it.
         mean: if given, the parts were combined into these files, and nobody else needs them.
         slices: if given, their holders combine the parts, and nobody else needs those.
+        is_drafted: whether the mean is the combiner's draft, which it began before this record.
         lateness: by site, the seconds after the first part at which the leader saw its own.
         refused: by site, what was wrong with its part.
         absent: the sites that are not waited for, for as long as their heartbeats show this mark.
@@ -248,6 +260,7 @@ class Record(Struct, frozen=True, kw_only=True):
     parts: list[Contribution]
     mean: list[File] | None = None
     slices: list[Slice] = []
+    is_drafted: bool = False
     lateness: dict[str, Figure] = {}
     refused: dict[str, str] = {}
     absent: dict[str, str] = {}
@@ -316,8 +329,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
         base: the files of the tensors that never travel.
         start: the state before the first round.
         quorum: the founder's, which binds all sites.
-        end_codec: if given, the run ends with the sites' changes in this codec, and not with their
-            whole models.
+        compact: the founder's, as ``Sites`` describes it.
     """
 
     version: int = VERSION
@@ -327,7 +339,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     base: list[File]
     start: Snapshot
     quorum: Annotated[int, Meta(ge=1, le=2**53)] = 1
-    end_codec: Literal["int4", "int8"] | None = None
+    compact: bool = False
 
 
 class Beginning(Struct, frozen=True):
@@ -367,6 +379,7 @@ class Heartbeat(Struct, kw_only=True):
         draws: by the name of a data set, its key and its samples in all epochs.
         planned_steps: the count at which its trainer will end, if that is known.
         is_stuck: whether it has stood still for longer than its timeout.
+        flattens: of the combiner, whether it is quick enough to flatten the spectrum of the means.
         time: when it was written, by the site's clock. The protocol does not read it.
     """
 
@@ -388,6 +401,7 @@ class Heartbeat(Struct, kw_only=True):
     draws: dict[str, tuple[str, Count]] = {}
     planned_steps: Count = 0
     is_stuck: bool = False
+    flattens: bool = False
     time: Figure = 0.0
 
     @property

@@ -70,16 +70,19 @@ class Fetcher:
         """Make the file for one of ``file_spans``, from bytes that are held."""
         return frames.packed(stream, span[0], memoryview(self.read(stream.key, *span)))
 
-    def upload(self, stream: Stream, at_once: int, after_first: Callable[[], object]) -> None:
-        """Put all of a stream's files, in the order in which others expect them."""
+    def upload(
+        self, stream: Stream, at_once: int, from_the_start: bool, after_first: Callable[[], object]
+    ) -> None:
+        """Put all of a stream's files: ``from_the_start``, or in the order that holders expect."""
         spans = frames.file_spans(stream)
+        turn_of = None if from_the_start else functools.partial(_turn_of, stream)
+        numbers = sorted(range(len(spans)), key=turn_of)
 
         def put(number: int) -> None:
             self.store.put(frames.file_key(stream, number), self.file_of(stream, spans[number]))
-            if not _turn_of(stream, number):
+            if number == numbers[0]:
                 after_first()
 
-        numbers = sorted(range(len(spans)), key=functools.partial(_turn_of, stream))
         self._in_turn([functools.partial(put, number) for number in numbers], at_once)
 
     def fetch(self, wanted: Iterable[Wanted]) -> None:

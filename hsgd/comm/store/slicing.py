@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import COMBINER, Contribution, Record, Slice
+from hsgd.comm.store.documents import Contribution, Record, Slice
 from hsgd.comm.store.history import History
 from hsgd.comm.store.presence import TAKE_OVER, PeerTable, beat_for
 
@@ -36,14 +36,12 @@ class SlicedMean(Protocol):
         """Fetch the files that are needed and there, and list those that are not there yet."""
 
 
-def assign(parts: Sequence[Contribution], has_combiner: bool) -> list[Slice]:
-    """Share a round's mean out, by the speed of the sites' links.
+def assign(parts: Sequence[Contribution]) -> list[Slice]:
+    """Share a round's mean out among its sites, by the speed of their links.
 
     Weights are powers of two, so that the slices seldom move. Each holder keeps the error feedback
     of its own, and starts that afresh when they do.
     """
-    if has_combiner:
-        return [Slice(COMBINER, 1)]
     # A link that was too quick to be timed counts as the best one.
     best = max(part.upload_speed or part.size / TOO_QUICK_TO_TIME for part in parts)
     slower = {part.site: best / (part.upload_speed or best or 1) or 1 for part in parts}
