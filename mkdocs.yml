@@ -28,6 +28,7 @@ nav:
   - Training:
       - multi-host.md
       - sites.md
+      - stores.md
       - operating.md
       - clusters.md
       - security.md
