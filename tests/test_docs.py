@@ -36,6 +36,7 @@ def run_blocks(group, blocks, directory):
     return True
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_python_blocks_run_on_real_ranks(ranks, page, tmp_path):
     assert all(ranks(8, run_blocks, code_of(page), tmp_path))
@@ -68,6 +69,7 @@ def test_examples_train_on_four_ranks():
             assert int(steps) == 130 and float(error) < 0.05, script
 
 
+@pytest.mark.slow
 def test_edges_help_federated_clients():
     alone, *with_edges = (
         float(e.split()[-1]) for e in run_example("client_edge_cloud.py").splitlines()

@@ -45,6 +45,7 @@ def one_small_error(outputs, count):
     return len(errors) == count and len(set(errors)) == 1 and float(errors[0]) < 0.005
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("step", [1, 2, 3])
 def test_one_job(ranks, tmp_path, step):
     assert one_small_error(ranks(8, run, list(scripts())[step - 1], tmp_path), 8)
@@ -53,6 +54,7 @@ def test_one_job(ranks, tmp_path, step):
         assert "is limited by" in (tmp_path / "runs/here/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_two_sites(tmp_path, monkeypatch, capsys):
     (tmp_path / "train.py").write_text(list(scripts())[3])
     monkeypatch.setenv("STORE", "store")

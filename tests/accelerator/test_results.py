@@ -21,6 +21,7 @@ def quick_only(names, *quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name",
     quick_only(

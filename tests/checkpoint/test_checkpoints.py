@@ -80,8 +80,8 @@ def resume_from_each(group, directory, levels, shard):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [PAIRS, every_option()], ids=["plain", "options"])
-@pytest.mark.sampled(2)
 def test_new_processes_resume_bit_for_bit_at_every_offset(ranks, tmp_path, levels):
     offsets = range(levels[-1].period + 2)
     with LocalWorkers(4, import_once=True) as pool:
@@ -295,6 +295,7 @@ def with_torchs_checkpoints(group, directory, shard):
     return torch.equal(*(job.train(STEPS).values() for job in (first, second)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shard", [False, True])
 def test_the_recipe_for_torchs_own_checkpoints_keeps_every_worker(ranks, tmp_path, shard):
     assert all(ranks(8 if shard else 4, with_torchs_checkpoints, tmp_path, shard))

@@ -82,8 +82,8 @@ def test_forecasting_the_storm_beats_persistence_and_climatology(tmp_path):
     assert (tmp_path / "maps.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["ctrl-c", "worker killed", "parent killed"])
-@pytest.mark.sampled(3)
 def test_no_process_is_left_behind(tmp_path, ending):
     flags = ["--data", "synthetic", "--workers", 2, "--steps", 10**6, "--out", tmp_path]
     with started(*HSGD, "train", *flags) as process:

@@ -79,6 +79,7 @@ def lose_worker_two(signal_number):
     return error, time.monotonic() - started, x.item()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_worker_is_an_error_in_time_and_leaves_no_partial_sum(signal_number):
     with LocalWorkers(3, import_once=True) as pool:

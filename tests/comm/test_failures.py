@@ -140,7 +140,7 @@ def lose_worker_three(signal_number, after_messages, shared_memory):
         (signal.SIGKILL, 290, True),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_lost_worker_is_named_in_time_and_spoils_no_tensor(
     signal_number, after_messages, shared_memory
 ):

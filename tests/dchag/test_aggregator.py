@@ -108,7 +108,7 @@ def on_ranks(group, options):
 
 @pytest.mark.parametrize("options", ARCHITECTURES, ids=str)
 @pytest.mark.parametrize("count", [2, 3, 4])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_any_number_of_ranks_computes_the_same(ranks, options, count):
     whole = build(**options, form="plain")
     draw = torch.rand(1)

@@ -78,6 +78,7 @@ def on_eight_ranks(_, task, shape, options):
     return optimizer.worker, state, DivergenceTracker(optimizer).measure().levels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "shape", "options"),
     [
@@ -89,7 +90,6 @@ def on_eight_ranks(_, task, shape, options):
     ],
     ids=str,
 )
-@pytest.mark.sampled(5)
 def test_eight_ranks_under_hsgd_match_one_process(ranks, task, shape, options):
     workers = shape[0]
     tree = TREE if workers == 4 else [[([0, 1], 2)], [([0, 1], 4)]]

@@ -25,7 +25,7 @@ def expected():
 
 
 @pytest.mark.parametrize("kind", faults.KINDS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 def test_a_fault_costs_no_more_than_the_steps_since_the_last_checkpoint(expected, kind):
     # Seeds alternate between plain levels and options, and so do the kinds.
     fault = faults.draw(kind, list(faults.KINDS).index(kind), expected)

@@ -76,11 +76,11 @@ def test_kernels_and_the_narrow_residual_follow_numpy_and_resume_exactly(ranks):
         assert (abs(got[0] - expected) < 1e-4).mean() > 0.98  # rounding flips a few digits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "state"),
     [("plain", 0), ("int4", 2), ("outer Nesterov", 1), ("int4, outer Nesterov and overlap", 3.52)],
 )
-@pytest.mark.sampled(4)
 def test_a_round_takes_its_rules_state_and_a_fixed_working_space(name, state):
     megabytes = 64 * 4e-6 * 2**19
     extra = round_cost.extra_models((64, 2**19), round_cost.CASES[name][0])

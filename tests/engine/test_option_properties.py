@@ -80,6 +80,7 @@ def test_state_in_host_memory_follows_numpy_through_a_restart(ranks):
     np.testing.assert_allclose(*in_pairs(ranks, options, 0, 6, storage="host"), atol=1e-9)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 2e-6), (torch.bfloat16, 0.04)])
 @pytest.mark.parametrize(
     "last",

@@ -47,6 +47,7 @@ def together(pair, single, trainer, large, small):
         return [*first.result(), *second]
 
 
+@pytest.mark.sampled(2)
 @each_trainer
 @pytest.mark.parametrize("length", [{"max_steps": 40}, {"epochs": 4, "data": range(80)}])
 def test_a_site_that_joins_at_step_30_of_40_takes_the_last_ten(pair, tmp_path, trainer, length):
@@ -57,6 +58,7 @@ def test_a_site_that_joins_at_step_30_of_40_takes_the_last_ten(pair, tmp_path, t
         assert done.count == 40
 
 
+@pytest.mark.sampled(3)
 @each_trainer
 def test_a_resume_from_an_old_checkpoint_goes_on_where_the_run_is(single, tmp_path, trainer):
     job = Job(tmp_path, max_steps=40, save_every=10)
@@ -88,6 +90,7 @@ def test_on_a_finished_run_it_ends_with_the_final_model(single, tmp_path, traine
     assert (job.updates, job.count, job.weight) == ([], 25, final)
 
 
+@pytest.mark.sampled(3)
 @each_trainer
 def test_sites_share_the_epochs_of_equal_data_under_one_schedule(pair, single, tmp_path, trainer):
     job = Job(tmp_path, data=range(360), epochs=2, period=3, quorum=2, step_seconds=0.01)

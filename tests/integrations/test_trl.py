@@ -58,6 +58,7 @@ def run_the_manuals_code(folder):
     return watch.talking(), names["trainer"].state.log_history, flat(names["model"].parameters())
 
 
+@pytest.mark.slow
 def test_a_step_with_no_round_makes_no_collective_call(pair, tmp_path):
     (talking, logs, first), (*_, second) = pair(as_under_torchrun, run_the_manuals_code, tmp_path)
     assert talking & {*range(2, 12)} == {5, 10}

@@ -52,6 +52,7 @@ def forecaster(tmp_path_factory):
     return folder / "model.safetensors", xr.load_dataset(folder / "a.nc")
 
 
+@pytest.mark.slow
 def test_forecasts_score_what_training_printed(forecaster):
     path, data = forecaster
     model, errors = hsgd.load_model(path.parent), []

@@ -199,7 +199,7 @@ def sharded(_, shape, levels, folder):
     ],
     ids=["both", "FSDP2", "tensor parallelism", "one worker"],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_shards_are_flattened_as_whole_matrices(ranks, tmp_path, shape, levels):
     def loss(outputs, _):
         return (outputs - 1).square().mean()

@@ -148,6 +148,7 @@ def rates_of(site, scheduler, until_step):
     return rates
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", SCHEDULERS)
 def test_a_schedule_goes_back_too_even_from_a_checkpoint_after_the_spike(tmp_path, kind):
     a, run = Site(tmp_path / "store", "a", momentum=0.5), hsgd.Run(tmp_path / "store")

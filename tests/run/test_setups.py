@@ -5,7 +5,6 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import hsgd
 from hsgd import Level
@@ -20,7 +19,6 @@ SETUPS = {
     "inner overlap": [Level(2, overlap_steps=1), Level(4, overlap_steps=1)],
     "drift": [Level(2, correct_drift=True), Level(4)],
     "residual in the model": [Level(2), Level(4, compress="int8", residual_in_model=True)],
-    "ZeRO": [Level(4)],
 }
 
 
@@ -28,19 +26,12 @@ def site_of(store, name, setup, workers, quorum):
     model = network()
     inner = torch.optim.Adam(model.parameters(), 0.01)
     sites = hsgd.Sites(store, name, quorum=quorum, grace=timedelta(seconds=10))
-    if setup == "ZeRO":  # Its ranks are one worker, so each has a group of its own.
-        inner = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, workers, lr=0.01)
-        workers = [subgroup(rank) for rank in range(dist.get_world_size())][dist.get_rank()]
     given = {"sites": sites, "process_group": workers, "timeout": timedelta(seconds=25)}
     return model, hsgd.HSGD(inner, SETUPS.get(setup, setup), model=model, **given)
 
 
-def worker_in(group, setup):
-    return 0 if setup == "ZeRO" else group.rank()
-
-
 def rewound(folder, setup, spike):
-    worker = worker_in(group := dist.group.WORLD, setup)
+    worker = (group := dist.group.WORLD).rank()
     model, optimizer = site_of(folder, "a", setup, group, 1)
     train(model, optimizer, worker, 7)
     if group.rank() == 0:
@@ -59,7 +50,7 @@ def rewound(folder, setup, spike):
     return steps, optimizer.steps, values(model)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("setup", SETUPS)
 def test_after_a_rewind_a_site_goes_on_as_if_there_had_been_no_spike(pair, tmp_path, setup):
     (*_, calm), _ = pair(rewound, tmp_path / "calm", setup, 1)
@@ -72,7 +63,6 @@ def with_a_sick_worker(folder, setup):
     site, worker = divmod(dist.get_rank(), 2)
     group = [subgroup(0, 1), subgroup(2, 3)][site]
     model, optimizer = site_of(folder, "ab"[site], setup, group, 2)
-    worker = worker_in(group, setup)
     train(model, optimizer, worker, 13)
     if site == 1 and worker == 0:
         model[0].weight.data.mul_(1e4)

@@ -99,6 +99,7 @@ def run_to(store, steps):
     site.optimizer.close()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("on", ["optimizer", "inner"])
 @pytest.mark.parametrize("kind", SCHEDULES)
 def test_a_late_and_a_slow_site_train_at_the_runs_rate(tmp_path, kind, on):
@@ -171,6 +172,7 @@ def test_a_turn_is_stretched_for_a_site_whose_one_step_is_longer():
     assert [each.turn_length(5) for each in pacers] == [20, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_all_steps_of_a_site_that_is_slower_by_graces_are_heard(tmp_path, overlap, caplog):
     level = [Level(10, overlap_steps=overlap)]

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import threading
+from datetime import timedelta
 
 import pytest
 import torch
@@ -132,7 +133,7 @@ def test_a_store_that_refuses_metrics_costs_one_warning(tmp_path, monkeypatch, c
         raise Refused("no permission")
 
     on_metrics_puts(monkeypatch, refuse)
-    LoggingSite(tmp_path, "a", level=1).end(3)
+    LoggingSite(tmp_path, "a", level=1, timeout=timedelta(seconds=2)).end(3)
     assert sum("could not publish" in each for each in caplog.messages) == 1
 
 
