@@ -14,6 +14,8 @@ from hsgd.comm.store.store import Store
 _FILES_IN_A_PART, _LEAST_FILE_BYTES = 12, 2**16
 #: A snapshot's file fills at most this share of the time until the next part, and of a whole turn.
 _OF_THE_REST, _OF_A_TURN = 0.7, 0.125
+#: Turns vary, so the next part is expected after this share of the last one's time.
+_EARLIEST = 0.98
 LEAST_SNAPSHOT_BYTES = 2**13
 
 
@@ -64,7 +66,7 @@ class Uplink:
         began = self._clock.now()
         while True:
             least = LEAST_SNAPSHOT_BYTES / (self.speed or math.inf)
-            left = self._began + self._turn_seconds - self._clock.now()
+            left = self._began + _EARLIEST * self._turn_seconds - self._clock.now()
             # A part that is long overdue, as in a pause, is no longer expected at any moment.
             seconds = _OF_THE_REST * left if left > -self._turn_seconds / 2 else math.inf
             seconds = min(seconds, max(_OF_A_TURN * self._turn_seconds, least), 5.0 + least)

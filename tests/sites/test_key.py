@@ -42,8 +42,10 @@ def test_sites_with_a_key_equal_one_job_and_store_nothing_plain(tmp_path, monkey
     for name, real in (("put", ObjectBucket.put), ("create", ObjectBucket.create)):
 
         def watched(bucket, key, data, real=real):
-            written[key] = bytes(data)
-            return real(bucket, key, data)
+            result = real(bucket, key, data)
+            if (tmp_path / key).exists():  # Other tests may have left sites that still beat.
+                written[key] = bytes(data)
+            return result
 
         monkeypatch.setattr(ObjectBucket, name, watched)
     with jobs(tmp_path, 3, levels, **KEYED) as running:

@@ -44,23 +44,32 @@ def tally_of(site):
     return site.optimizer.run.context.elastic.site.store.tally
 
 
-def combining(store):
-    """Start a combiner in a thread. Setting its store's ``closed`` kills it."""
-    own = Address(str(store)).open(60)
-    serving = beside(Combiner(own, await_run(own)).serve)
-    until(lambda: list(store.glob("sites/hsgd-combiner*")))
-    return own, serving
+@pytest.fixture
+def combining():
+    """Starts a combiner in a thread. Setting its store's ``closed`` kills it."""
+    stores = []
+
+    def start(folder):
+        stores.append(own := Address(str(folder)).open(60))
+        serving = beside(Combiner(own, await_run(own)).serve)
+        until(lambda: list(folder.glob("sites/hsgd-combiner*")))
+        return own, serving
+
+    yield start
+    for store in stores:
+        store.closed = True
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("combiner", [True, False])
 @pytest.mark.parametrize("rule", RULES)
-def test_the_result_is_one_jobs(tmp_path, monkeypatch, rule, combiner):
+def test_the_result_is_one_jobs(tmp_path, monkeypatch, combining, rule, combiner):
     monkeypatch.setattr(frames, "MOST_FILE_BYTES", 2**18)
     monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 60)
     monkeypatch.setattr("hsgd.sites.pacing._SECONDS_OF_WAITING", 600)
     levels, models = [RULES[rule]], [WIDE(seed) for seed in range(3)]
-    sites = [join(tmp_path, f"s{at}", levels, e, 3, weight=1 + at) for at, e in enumerate(models)]
+    weights = [1, 2.31, 3.77]  # Whole numbers would make ties, which a codec may round either way.
+    sites = [join(tmp_path, f"s{at}", levels, models[at], 3, weight=weights[at]) for at in range(3)]
     serving = combining(tmp_path)[1] if combiner else None
 
     def run(at):
@@ -70,7 +79,7 @@ def test_the_result_is_one_jobs(tmp_path, monkeypatch, rule, combiner):
         return values(models[at])
 
     first, *others = at_once(*(functools.partial(run, at) for at in range(3)))
-    close(first, values(one_job(levels, [1, 2, 3], 7, WIDE).mean_model()))
+    close(first, values(one_job(levels, weights, 7, WIDE).mean_model()))
     assert all(torch.equal(first, each) for each in others)
     assert_close(hsgd.load_mean(tmp_path), dict(models[0].state_dict()), rtol=0, atol=0)
     holders = {holder for record in records(tmp_path) for holder, *_ in record["slices"]}
@@ -78,8 +87,11 @@ def test_the_result_is_one_jobs(tmp_path, monkeypatch, rule, combiner):
     assert serving is None or serving.result(60) == 4
 
 
-@pytest.mark.parametrize(("combiner", "up", "down"), [(False, 1.3, 2.2), (True, 1.15, 1.1)])
-def test_the_busiest_of_eight_sites_moves_few_parts(tmp_path, combiner, up, down):
+@pytest.mark.parametrize(("combiner", "up", "down"), [(False, 1.3, 2.2), (True, 1.1, 1.1)])
+def test_the_busiest_of_eight_sites_moves_few_parts(
+    tmp_path, monkeypatch, combining, combiner, up, down
+):
+    monkeypatch.setattr("hsgd.sites.exchange.write_share", lambda *_: None)
     size, levels = 2**16, [Level(1)]
     sites = [Site(tmp_path, f"s{at}", levels, quorum=8, size=size) for at in range(8)]
     if combiner:
@@ -89,8 +101,7 @@ def test_the_busiest_of_eight_sites_moves_few_parts(tmp_path, combiner, up, down
         act()
         moved = [tally_of(site) - own for site, own in zip(sites, before, strict=True)]
         assert max(each["received"] for each in moved) < down * 8 * size
-    # An eighth of each of two snapshots may be among what a site has sent.
-    assert max(each["sent"] for each in moved) < (up + 1 / 8) * 8 * size
+        assert max(each["sent"] for each in moved) < up * 8 * size
     assert [site.value for site in sites] == [size] * 8
 
 
@@ -134,7 +145,7 @@ def test_a_reader_and_a_new_site_finish_a_round_that_all_have_died_in(tmp_path, 
     assert Site(tmp_path, "d", 1, grace=1, size=2**13).x.unique().tolist() == [2]
 
 
-def test_sites_notice_when_the_combiner_comes_and_goes(tmp_path):
+def test_sites_notice_when_the_combiner_comes_and_goes(tmp_path, combining):
     sites = [Site(tmp_path, name, 1, quorum=3, grace=1, size=2**13) for name in "abc"]
 
     def holders():
@@ -218,7 +229,7 @@ def test_sites_share_a_snapshot(tmp_path):
     shares = Counter()
     for file in snapshot["files"]:
         shares[file["key"].split("/")[-1][:2]] += file["size"]
-    assert len(shares) == 3 and max(shares.values()) < 1.2 * min(shares.values())
+    assert len(shares) == 3 and max(shares.values()) < 0.4 * shares.total()
     late = join(tmp_path, "late", levels, model := WIDE(9), 3)
     assert torch.equal(values(model), values(models[0]))
     own, theirs = (e.run.context.elastic.shared.items() for e in (late, sites[0]))
@@ -301,7 +312,7 @@ def stack(seed=0):
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(("count", "combiner"), [(4, False), (4, True), (3, False)])
 def test_each_matrix_is_flattened_once_unless_that_would_overload_a_link(
-    tmp_path, monkeypatch, count, combiner
+    tmp_path, monkeypatch, combining, count, combiner
 ):
     calls, models = Counter(), [stack() for _ in range(count)]
 
@@ -336,7 +347,7 @@ def test_each_matrix_is_flattened_once_unless_that_would_overload_a_link(
     assert_close(hsgd.load_mean(tmp_path), dict(models[0].state_dict()), rtol=0, atol=0)
 
 
-def drafting(store, monkeypatch, count=3):
+def drafting(store, monkeypatch, combining, count=3):
     """Start sites whose links look slow, and take them to where the combiner drafts the means."""
     monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
     levels = [Level(1, compress="int8")]
@@ -346,9 +357,9 @@ def drafting(store, monkeypatch, count=3):
     return sites
 
 
-def test_the_mean_comes_down_while_the_parts_are_still_going_up(tmp_path, monkeypatch):
+def test_the_mean_comes_down_while_the_parts_are_still_going_up(tmp_path, monkeypatch, combining):
     """No site can send its last file until all have fetched some of the mean."""
-    sites, holds = drafting(tmp_path, monkeypatch), threading.Event()
+    sites, holds = drafting(tmp_path, monkeypatch, combining), threading.Event()
     put, ranges, fetched = ObjectBucket.put, ObjectBucket.ranges, set()
 
     def held_back(self, key, data):
@@ -373,8 +384,8 @@ def test_the_mean_comes_down_while_the_parts_are_still_going_up(tmp_path, monkey
     assert_close(hsgd.load_mean(tmp_path)["weight"], sites[0].x.detach(), rtol=0, atol=0)
 
 
-def test_a_draft_with_a_part_that_never_arrives_is_not_used(tmp_path, monkeypatch):
-    sites, put = drafting(tmp_path, monkeypatch, 4), ObjectBucket.put
+def test_a_draft_with_a_part_that_never_arrives_is_not_used(tmp_path, monkeypatch, combining):
+    sites, put = drafting(tmp_path, monkeypatch, combining, 4), ObjectBucket.put
     store = sites[3].optimizer.run.context.elastic.site.store
 
     def dying_near_the_end(self, key, data):

@@ -20,17 +20,22 @@ from experiments.benchmarks.churn.jobs import Setting
 from experiments.common import tasks, testbed
 from experiments.common.fleet import fleet_in
 from experiments.common.reporting import Target, kept, table, target_table
+from hsgd.sites.combiner import Combiner, await_run
+from hsgd.sites.settings import Address
 
 #: The link carries the model, in float32, in so many steps of this length.
 _RHO, _STEP_SECONDS = 600, 0.07
 _ROUND_TRIP, _INT4_BITS = 0.02, 4.25
+_STORE = "s3://hsgd/run"
+#: The number of sites, and whether the combiner runs.
+_CASES = (2, False), (8, False), (8, True)
 Log = Callable[..., None]
 
 
 def _sites(setting: Setting, name: str, count: int) -> hsgd.Sites:
     testbed.move_in(setting.namespaces, int(name[1:]))
     torch.set_num_threads(1)
-    return hsgd.Sites("s3://hsgd/run", name, quorum=count, store_options=setting.store_options)
+    return hsgd.Sites(_STORE, name, quorum=count, store_options=setting.store_options)
 
 
 def _language_model(setting: Setting, count: int, name: str, log: Log) -> None:
@@ -42,7 +47,7 @@ def _language_model(setting: Setting, count: int, name: str, log: Log) -> None:
     due = time.monotonic()
     for batch in work.batches:
         optimizer.zero_grad()
-        work.model(*batch).backward()
+        work.model(batch).backward()
         time.sleep(max((due := due + setting.step_seconds) - time.monotonic(), 0))
         optimizer.step()
         due += time.monotonic() - stepped.pop()  # The step's length covers the inner update.
@@ -50,7 +55,9 @@ def _language_model(setting: Setting, count: int, name: str, log: Log) -> None:
         log("step", level=repr(level), snapshot=record.round if record and record.writers else None)
 
 
-def time_computing(count: int, seconds: float, step_seconds: float) -> dict[str, Any]:
+def time_computing(
+    count: int, has_combiner: bool, seconds: float, step_seconds: float
+) -> dict[str, Any]:
     """The clock starts with the last site's first step, so the planner's search counts."""
     size = sum(each.nbytes for each in tasks.language(0).model.parameters())
     megabits = 8e-6 * size / (_RHO * step_seconds)
@@ -59,6 +66,8 @@ def time_computing(count: int, seconds: float, step_seconds: float) -> dict[str,
         fleet_in(setting.folder / "logs") as fleet,
     ):
         names = [f"s{at}" for at in range(count)]
+        if has_combiner:
+            fleet.start("combiner", functools.partial(_combiner, setting))
         for name in names:
             fleet.start(
                 name,
@@ -78,12 +87,20 @@ def time_computing(count: int, seconds: float, step_seconds: float) -> dict[str,
 
 
 def computing(quick: bool, out: Path) -> list[str]:
-    runs = [(2, 5, 0.005)] if quick else [(2, 300, _STEP_SECONDS), (8, 300, _STEP_SECONDS)]
+    runs = [(2, False, 5, 0.005)] if quick else [(*case, 300, _STEP_SECONDS) for case in _CASES]
     found = [kept(out, ("computing", run), functools.partial(time_computing, *run)) for run in runs]
-    pairs = [(run[0], own) for run, own in zip(runs, found, strict=True)]
-    rows = [(count, own["snapshots"], own["level"]) for count, own in pairs]
-    targets = [Target(f"time computing, {n} sites, %", own["computing"], 95) for n, own in pairs]
-    return [table(["sites", "snapshots", "the last level at the end"], rows), target_table(targets)]
+    pairs = [(_named(*run[:2]), own) for run, own in zip(runs, found, strict=True)]
+    rows = [(name, own["snapshots"], own["level"]) for name, own in pairs]
+    targets = [Target(f"time computing, {name}, %", own["computing"], 95) for name, own in pairs]
+    return [table(["", "snapshots", "the last level at the end"], rows), target_table(targets)]
+
+
+def _combiner(setting: Setting, _: str, log: Log) -> None:
+    """It runs beside the server, so its link is not shaped."""
+    testbed.move_in(setting.namespaces, len(setting.namespaces) - 1)
+    torch.set_num_threads(1)
+    store = Address(_STORE, setting.store_options).open(600)
+    Combiner(store, await_run(store)).serve()
 
 
 def _bare_rounds(setting: Setting, count: int, name: str, log: Log) -> None:
@@ -97,12 +114,14 @@ def _bare_rounds(setting: Setting, count: int, name: str, log: Log) -> None:
         log("round")
 
 
-def round_over_wire(count: int, values: int, megabits: float) -> float:
-    """The wire must bring one part, or with slices 2 (1 - 1 / sites) of one."""
+def round_over_wire(count: int, values: int, megabits: float, has_combiner: bool) -> float:
+    """The wire must bring 2 (1 - 1 / sites) parts, or one with the combiner."""
     with (
         timing.shaped(count, 1000, _ROUND_TRIP) as (setting, reshape),
         fleet_in(setting.folder / "logs") as fleet,
     ):
+        if has_combiner:
+            fleet.start("combiner", functools.partial(_combiner, setting))
         for at in range(count):
             fleet.start(
                 f"s{at}",
@@ -114,12 +133,20 @@ def round_over_wire(count: int, values: int, megabits: float) -> float:
         fleet.wait(lambda: len(fleet.events("round", "s0", since)) > 7, 600)
         times = [each["time"] for each in fleet.events("round", "s0", since)][3:]
     seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
-    return seconds / (2 * (1 - 1 / count) * values * _INT4_BITS / (1e6 * megabits))
+    parts = 1 if has_combiner else 2 * (1 - 1 / count)
+    return seconds / (parts * values * _INT4_BITS / (1e6 * megabits))
 
 
 def period(quick: bool, out: Path) -> list[str]:
-    runs = [(2, 2**16, 4)] if quick else [(2, 2**22, 4), (8, 2**22, 4)]
-    found = [kept(out, ("period", run), functools.partial(round_over_wire, *run)) for run in runs]
-    pairs = zip(runs, found, strict=True)
-    what = "a round over the wire's limit, {} sites"
-    return [target_table(Target(what.format(run[0]), own, at_most=1.2) for run, own in pairs)]
+    cases, values = ([(2, False)], 2**16) if quick else (_CASES, 2**22)
+    targets = []
+    for count, has_combiner in cases:
+        run = count, values, 4, has_combiner
+        found = kept(out, ("period", run), functools.partial(round_over_wire, *run))
+        what = f"a round over the wire's limit, {_named(count, has_combiner)}"
+        targets.append(Target(what, found, at_most=1.2))
+    return [target_table(targets)]
+
+
+def _named(count: int, has_combiner: bool) -> str:
+    return f"{count} sites" + " and the combiner" * has_combiner

@@ -56,8 +56,9 @@ class Store:
         return data
 
     def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        self.tally["received"] += sum(stop - start for start, stop in spans)
-        return [*map(bytes, self._with_retries("get", lambda: self.bucket.ranges(key, spans)))]
+        found = [*map(bytes, self._with_retries("get", lambda: self.bucket.ranges(key, spans)))]
+        self.tally["received"] += sum(map(len, found))
+        return found
 
     def size(self, key: str) -> int:
         return self._with_retries("get", lambda: self.bucket.size(key))
@@ -83,7 +84,9 @@ class Store:
             raise Damaged(f"{key} is damaged: {error}") from None
 
     def create(self, key: str, data: bytes) -> bool:
-        return self._with_retries("put", lambda: self.bucket.create(key, data))
+        won = self._with_retries("put", lambda: self.bucket.create(key, data))
+        self.tally["sent"] += len(data)
+        return won
 
     def write_once(self, key: str, document: T) -> T | None:
         """Write a document unless the key is taken, and return what the key holds afterwards.

@@ -13,7 +13,7 @@ from hsgd.comm.store.bucket import Damaged, ObjectBucket
 from hsgd.sites.settings import Address
 from tests.helpers import outcome
 
-KEY, OTHER, SEGMENT = "1f" * 32, "2e" * 32, 2**18
+KEY, OTHER, SEGMENT = "1f" * 32, "2e" * 32, 2**14
 DATA = random.Random(0).randbytes(3 * SEGMENT + 1000)
 
 
