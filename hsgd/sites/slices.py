@@ -39,7 +39,7 @@ _log = logging.getLogger("hsgd")
 #: Holders flatten whole matrices only if that leaves none of them over so many times its share.
 _MOST_OF_A_SHARE = 1.2
 #: A draft is cut into so many files of at least this size, which come down one by one.
-_FILES_IN_A_DRAFT, _LEAST_FILE_BYTES = 16, 2**16
+_FILES_IN_A_DRAFT, _LEAST_FILE_BYTES = 32, 2**16
 
 
 class SliceFile(NamedTuple):

@@ -11,7 +11,7 @@ from hsgd.comm.store.store import Store
 
 #: On a slow link, a part is cut into up to so many files of at least this size. Others fetch the
 #: first while the next go up.
-_FILES_IN_A_PART, _LEAST_FILE_BYTES = 12, 2**16
+_FILES_IN_A_PART, _LEAST_FILE_BYTES = 32, 2**16
 #: A snapshot's file fills at most this share of the time until the next part, and of a whole turn.
 _OF_THE_REST, _OF_A_TURN = 0.7, 0.125
 #: Turns vary, so the next part is expected after this share of the last one's time.
