@@ -13,7 +13,6 @@ from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, Entry, Record, Stream
 from hsgd.comm.store.fetcher import Fetcher, Missing, Wanted
 from hsgd.comm.store.tables import Tables
-from hsgd.rules.feedback import ErrorFeedback
 from hsgd.sites import tensor_io
 from hsgd.sites.format import RoundFormat, Stretch, Weighing
 from hsgd.sites.slices import Slices, giver_among
@@ -92,7 +91,8 @@ class RankPayload:
 
     def open(self, record: Record) -> None:
         """Fetch what the record needs, but for its slices. Raises ``Damaged``."""
-        self.fetcher.stop_expecting()
+        if not record.is_drafted:
+            self.fetcher.stop_expecting()
         if record.mean is not None:
             source = Source.of_files(self.form, self.fetcher, record.mean, self.boxes)
             self._sources, self._weighing = [self._verified(source)], None
@@ -150,18 +150,14 @@ class RankPayload:
         self._fetch_sample()
         self._verified(self._sources[0])
 
-    def make_slice(self, number: int, feedback: ErrorFeedback | None, publishes: bool) -> None:
-        """Make one file of the mean. A reader of the store ``publishes`` nothing."""
+    def make_slice(self, number: int, publishes: bool) -> None:
+        """Make a file that its holder has left. A reader of the store ``publishes`` nothing."""
         assert self.slices is not None
-        stream, data = (
-            self.slices.files[number].stream,
-            self.slices.make(number, self.fetcher, self.device, feedback),
-        )
+        stream = self.slices.files[number].stream
+        data = self.slices.make(number, self.fetcher, self.device, feedback=None)
         # If another was quicker, its file counts, and is fetched like any other.
         if not publishes or self.fetcher.store.create(frames.file_key(stream, 0), data):
-            first = frames.stored_span(stream, (0, 0))[0]
-            own = frames.unpacked(stream, (0, stream.size), memoryview(data)[first:])
-            self.fetcher.hold(stream.key, 0, own)
+            self.fetcher.hold_file(stream, data)
 
     def mean(self, stretch: Stretch) -> Tensor:
         """Give a stretch of the round's combined change, model or buffer, as a flat tensor."""

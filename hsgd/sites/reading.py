@@ -151,9 +151,7 @@ class ModelReader:
         for record, payload in itertools.chain.from_iterable(batches):
             if payload.slices is not None:
                 mean = _ReadSlices(payload)
-                slicing.complete(
-                    mean, record, self._history, self._peers, "", _GRACE, is_live=False
-                )
+                slicing.complete(mean, record, self._history, self._peers, "", _GRACE)
                 payload.close_slices()
                 self._has_guessed |= mean.has_guessed
             self._shared.replay(record, payload)
@@ -197,7 +195,7 @@ class _ReadSlices:
         return self._payload.holders()
 
     def make(self, number: int) -> None:
-        self._payload.make_slice(number, None, publishes=False)
+        self._payload.make_slice(number, publishes=False)
         self.has_guessed = True
 
     def missing(self) -> list[int]:

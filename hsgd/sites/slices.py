@@ -20,7 +20,6 @@ from hsgd.comm.store.tables import Tables
 from hsgd.rules.aggregate import MAJORITY_FROM, first_in_line, magnitudes
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.spectrum import flatten_
-from hsgd.rules.storage import HOST
 from hsgd.schedule.numbers import BLOCK
 from hsgd.sites.format import (
     CPU,
@@ -103,7 +102,7 @@ class Slices:
     ) -> bytes:
         """Fetch the parts' stretches for one file, combine them, and return the file.
 
-        ``feedback`` is the holder's, from ``feedback_size``. Whoever takes over has none.
+        ``feedback`` is the holder's, of ``feedback_size`` values. Whoever takes over has none.
         """
         form, file, frozen = self._form, self.files[number], frozen_in(self._record.parts)
         weighing, sources = self._sound_parts(self.needed(number), fetcher, device)
@@ -134,6 +133,16 @@ class Slices:
             data += bytes_of(values)
             place += size
         return frames.packed(file.stream, 0, memoryview(data))
+
+    def files_of(self, holder: str) -> list[int]:
+        """Number a holder's files."""
+        return [number for number, file in enumerate(self.files) if file.holder == holder]
+
+    def as_made(self) -> list[SliceFile]:
+        """List the files as holders that work side by side finish them."""
+        slices = [self.files_of(each.holder) for each in self._record.slices]
+        due = {number: (at + 1) / len(own) for own in slices for at, number in enumerate(own)}
+        return [self.files[number] for number in sorted(due, key=due.__getitem__)]
 
     def feedback_size(self, holder: str) -> int:
         """Count the values of a holder's error feedback."""
@@ -216,28 +225,6 @@ class Slices:
             frame = frames.frame_for(16 * size)
             stream = Stream(key, size, frame, frames.rounded_up(size, frame))
             self.files.append(SliceFile(holder, stream, stretches))
-
-
-class SliceFeedback:
-    """A holder's error feedback for one fragment, which it starts afresh when its slice moves."""
-
-    def __init__(self) -> None:
-        self._stretches: object = None
-
-    def fit(self, feedback: ErrorFeedback, slices: Slices, holder: str, dtype: torch.dtype) -> None:
-        """Keep ``feedback`` as it is if it is of these stretches, and otherwise empty it.
-
-        One from a checkpoint is taken to be of them if it has their size.
-        """
-        # A draft's files are cut elsewhere than a mean's, so only the values' order is compared.
-        held = [each for file in slices.files if file.holder == holder for each in file.stretches]
-        first = held[0].start if held else None
-        own = slices.is_flat, first, [*dict.fromkeys(stretch.box for stretch in held)]
-        size = slices.feedback_size(holder)
-        has_room = feedback.residual is not None and feedback.residual.stored.numel() == size
-        if not has_room or self._stretches not in (None, own):
-            feedback.init(size, dtype, HOST)
-        self._stretches = own
 
 
 def giver_among(

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 
+from hsgd.comm.background import started
 from hsgd.comm.store import documents, drafts, frames
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, File, Record, Stream, next_round
 from hsgd.comm.store.fetcher import Fetcher, Wanted
-from hsgd.errors import SyncError
-from hsgd.rules.feedback import ErrorFeedback
+from hsgd.sites.holder import Holder, SliceFeedback
 from hsgd.sites.own_part import OwnPart
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site, all_files
-from hsgd.sites.slices import SliceFeedback
 from hsgd.sites.state import SharedState
 from hsgd.sites.tensor_io import Item
 
@@ -31,12 +31,12 @@ class Precedent:
 
     Attributes:
         fetched: the bytes of other sites' parts that this rank has needed.
-        feedback: knows which slice this site's error feedback is of.
+        slice: says which values this site's error feedback for the mean is of.
     """
 
     def __init__(self) -> None:
-        self.fetched: Sequence[Wanted] = ()
-        self.feedback = SliceFeedback()
+        self.fetched: list[Wanted] = []
+        self.slice: object = None
 
 
 class SlicesOnRanks:
@@ -44,25 +44,19 @@ class SlicesOnRanks:
 
     Args:
         missing: asks all ranks, as ``RankPayload.missing`` does one.
-        feedback: that of this site's own slice.
     """
 
     def __init__(
-        self,
-        site: Site,
-        payload: RankPayload,
-        missing: Callable[[], Sequence[list[int]]],
-        feedback: ErrorFeedback | None = None,
+        self, site: Site, payload: RankPayload, missing: Callable[[], Sequence[list[int]]]
     ) -> None:
-        self._site, self._payload, self._missing, self._feedback = site, payload, missing, feedback
+        self._site, self._payload, self._missing = site, payload, missing
 
     def holders(self) -> Mapping[int, str]:
         return self._payload.holders()
 
     def make(self, number: int) -> None:
-        is_own = self.holders()[number] == self._site.settings.name
         with self._site.uplink.busy():
-            self._payload.make_slice(number, self._feedback if is_own else None, publishes=True)
+            self._payload.make_slice(number, publishes=True)
         self._site.dispatch.keep_awake()
 
     def missing(self) -> list[int]:
@@ -95,13 +89,25 @@ class Transfer:
         sample: Sequence[Item] = (),
     ) -> None:
         self._site, self._last, self._precedent = site, last, precedent
-        self._chain = None if fragment is None else shared.chains[fragment]
         self._folder = documents.folder("data", next_round(last))
         fetcher = Fetcher(site.store, 3 * shared.bytes_in(fragment))
         self.payload = payload = shared.payload(fetcher, site.tables, fragment)
         key = f"{site.prefix(self._folder, payload.form.kind)}.{site.rank}"
         self.part = OwnPart(payload.form, fetcher, key, payload.boxes, sample)
         self._stream: Stream | None = None
+        self._feedback: SliceFeedback | None = None
+        if fragment is not None and (chain := shared.chains[fragment]).level.compress:
+            self._feedback = SliceFeedback(chain.mean_feedback, chain.span.dtype, precedent.slice)
+        self._holder = Holder(
+            payload.form, site.tables, site.settings.name, self._feedback, payload.device, fetcher
+        )
+        # The holders of the draft that this site's part is expected in, if there is one.
+        self._drafted_by: list[str] = []
+        is_due = fragment is not None and drafts.is_due_after(last)
+        if last is not None and is_due and any(e.token == site.token for e in last.parts):
+            self._drafted_by = [each.holder for each in last.slices]
+        self._drafting: Future[None] | None = None
+        self._has_record = threading.Event()
 
     def run(self, step: int, contribution: Contribution) -> Record | None:
         """Take part in the round, as ``Member.exchange`` does. Collective."""
@@ -118,15 +124,21 @@ class Transfer:
                 shared=[*here, payload.open, payload.missing, payload.close_slices],
             )
         finally:
+            self._has_record.set()
             payload.fetcher.stop_expecting()
             self._note_fetched()
 
     def upload(self) -> dict[str, Any]:
-        if drafts.is_due_after(self._last):
-            self._announce(self._site.dispatch.on_all(self._stream_here))
-        by_rank = self._site.dispatch.on_all(self._upload_here)
+        on_all, is_announced = self._site.dispatch.on_all, False
+        if self._drafted_by and not self._own.abstains:
+            announce = functools.partial(self._announce, on_all(self._stream_here))
+            jobs: list[Callable[[], Any]] = [lambda: on_all(self._upload_here), announce]
+            by_rank, is_announced = self._site.store.clock.together(jobs)
+        else:
+            by_rank = on_all(self._upload_here)
         streams = [stream for stream, _ in by_rank if stream is not None]
-        return {"streams": streams, "upload_speed": round(sum(speed for _, speed in by_rank))}
+        speed = round(sum(speed for _, speed in by_rank))
+        return {"streams": streams, "upload_speed": speed, "is_announced": is_announced}
 
     def check(self, contributions: Sequence[Contribution], among: int) -> list[str | None]:
         largest = max(part.size for part in contributions)
@@ -141,15 +153,18 @@ class Transfer:
         return all_files(self._site.dispatch.on_all(self._combine_here, parts))
 
     def fetch(self, record: Record) -> None:
-        site, payload, feedback = self._site, self.payload, None
+        site, payload = self._site, self.payload
+        self._has_record.set()
         site.dispatch.on_all(payload.open, record)
         if payload.slices is None:
             return
-        if self._chain is not None and self._chain.level.compress:
-            feedback, dtype = self._chain.mean_feedback, self._chain.span.dtype
-            self._precedent.feedback.fit(feedback, payload.slices, site.settings.name, dtype)
+        if self._drafting is not None:
+            self._drafting.result()
+        with site.uplink.busy():
+            self._holder.finish(record, after_each=site.dispatch.keep_awake)
+        self._precedent.slice = self._feedback.slice if self._feedback else None
         assert site.member is not None
-        mean = SlicesOnRanks(site, payload, lambda: site.dispatch.on_all(payload.missing), feedback)
+        mean = SlicesOnRanks(site, payload, lambda: site.dispatch.on_all(payload.missing))
         site.member.complete(mean, record)
         site.dispatch.on_all(payload.close_slices)
 
@@ -158,15 +173,22 @@ class Transfer:
         """At the end, a user's aggregate needs the anchor, which only a site's ranks hold."""
         return not self.payload.form.is_coded and callable(self.payload.form.level.aggregate)
 
-    def _announce(self, streams: Sequence[Stream | None]) -> None:
-        store = self._site.store
+    def _announce(self, streams: Sequence[Stream | None]) -> bool:
+        assert self._last is not None
         own = msgspec.structs.replace(self._own, streams=[*filter(None, streams)])
+        is_announced = drafts.announce(self._site.store, self._last, own)
+        if is_announced and self._site.settings.name in self._drafted_by:
+            self._drafting = started(self._draft, "hsgd draft", daemon=True)[1]
+        return is_announced
 
-        def write() -> None:
-            with contextlib.suppress(SyncError):  # The round can do without a draft.
-                drafts.announce(store, next_round(self._last), own)
-
-        store.clock.spawn(write)
+    def _draft(self) -> None:
+        """Make this site's files of the mean as the parts arrive, until the record is there."""
+        assert self._last is not None
+        clock = self._site.store.clock
+        began = clock.now()
+        while not self._has_record.wait(min(max((clock.now() - began) / 4, 0.05), 1.0)):
+            if self._holder.draft(self._last, lambda: not self._has_record.is_set()):
+                began = clock.now()
 
     def _stream_here(self) -> Stream | None:
         site = self._site
@@ -180,11 +202,12 @@ class Transfer:
         site, fetcher = self._site, self.payload.fetcher
         if (stream := self._stream_here()) is None:
             return None, 0.0
-        expect = functools.partial(fetcher.expect, self._precedent.fetched, self._folder)
+        holders = len(self._drafted_by)
+        expect = functools.partial(fetcher.expect, self._precedent.fetched, self._folder, holders)
         # With few at a time, the files arrive one by one, and others can fetch the first early.
         at_once = 2 if stream.file_bytes < frames.MOST_FILE_BYTES else 4
         with site.uplink.sending_part(stream.total):
-            fetcher.upload(stream, at_once, drafts.is_due_after(self._last), after_first=expect)
+            fetcher.upload(stream, at_once, holders, after_first=expect)
         return stream, site.uplink.speed
 
     def _check_here(self, parts: list[Contribution]) -> list[str | None]:
@@ -207,11 +230,13 @@ class Transfer:
         spans: dict[str, tuple[Stream, list[frames.Span]]] = {}
         slices = self.payload.slices
         for stream, own in self.payload.fetcher.fetched:
-            if slices is not None and slices.is_drafted:
-                is_worth_it = not stream.table
-            else:
-                is_part = bool(stream.table) and f".{self._site.token}." not in stream.key
-                is_worth_it = is_part and (slices is None or stream.file_bytes < stream.size)
-            if is_worth_it:
-                spans.setdefault(stream.key, (stream, []))[1].extend(own)
-        self._precedent.fetched = [*spans.values()]
+            spans.setdefault(stream.key, (stream, []))[1].extend(own)
+        self._precedent.fetched = [
+            (stream, own)
+            for stream, own in spans.values()
+            if stream.table and (slices is None or stream.file_bytes < stream.size)
+            if f".{self._site.token}." not in stream.key
+        ]
+        if slices is not None and slices.is_drafted:
+            keys = (file.stream.key for file in slices.as_made())
+            self._precedent.fetched += [spans[key] for key in keys if key in spans]

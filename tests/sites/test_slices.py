@@ -21,8 +21,8 @@ from hsgd.comm.store.slicing import assign
 from hsgd.rules.spectrum import flatten_
 from hsgd.sites import uplink
 from hsgd.sites.combiner import Combiner, await_run
-from hsgd.sites.payload import RankPayload
 from hsgd.sites.settings import Address
+from hsgd.sites.slices import Slices
 from tests.commands import started
 from tests.helpers import nesterov
 from tests.sites.bowls import Site, beside, in_step, records, until
@@ -114,15 +114,15 @@ def test_a_record_does_not_grow_with_the_tensors(tmp_path):
 
 def dying(monkeypatch, victim):
     """Have this site's job die when it is about to make its slice."""
-    make, store = RankPayload.make_slice, victim.optimizer.run.context.elastic.site.store
+    make, store = Slices.make, victim.optimizer.run.context.elastic.site.store
 
-    def make_or_die(payload, *given, **named):
-        if payload.fetcher.store is store:
+    def make_or_die(slices, number, fetcher, *given, **named):
+        if fetcher.store is store:
             store.closed = True
             raise SyncError("it has died")
-        return make(payload, *given, **named)
+        return make(slices, number, fetcher, *given, **named)
 
-    monkeypatch.setattr(RankPayload, "make_slice", make_or_die)
+    monkeypatch.setattr(Slices, "make", make_or_die)
 
 
 def test_another_site_takes_a_dead_ones_slice_from_the_same_parts(tmp_path, monkeypatch):
@@ -348,25 +348,27 @@ def test_each_matrix_is_flattened_once_unless_that_would_overload_a_link(
 
 
 def drafting(store, monkeypatch, combining, count=3):
-    """Start sites whose links look slow, and take them to where the combiner drafts the means."""
+    """Start sites whose links look slow, and take them to where the means are drafted."""
     monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
     levels = [Level(1, compress="int8")]
-    sites = [Site(store, name, levels, quorum=3, grace=2, size=2**19) for name in "abcd"[:count]]
+    sites = [Site(store, name, levels, quorum=3, grace=2, size=2**20) for name in "abcd"[:count]]
     combining(store)
     in_step(sites, 1)
     return sites
 
 
-def test_the_mean_comes_down_while_the_parts_are_still_going_up(tmp_path, monkeypatch, combining):
+@pytest.mark.parametrize("combiner", [False, True])
+def test_the_mean_comes_down_while_the_parts_are_still_going_up(
+    tmp_path, monkeypatch, combining, combiner
+):
     """No site can send its last file until all have fetched some of the mean."""
-    sites, holds = drafting(tmp_path, monkeypatch, combining), threading.Event()
-    put, ranges, fetched = ObjectBucket.put, ObjectBucket.ranges, set()
+    sites = drafting(tmp_path, monkeypatch, combining if combiner else lambda _: None)
+    put, ranges, fetched, puts = ObjectBucket.put, ObjectBucket.ranges, set(), Counter()
 
     def held_back(self, key, data):
-        if key.endswith(".change.0.7.safetensors"):
-            folder = key.rpartition("/")[0]
-            until((tmp_path / folder / "draft.0.0.safetensors").exists)
-            until(lambda: not holds.is_set() or len(fetched) == 3)
+        if key.startswith("data/000000002/") and ".change." in key:
+            puts[self] += 1
+            until(lambda: puts[self] < 16 or len(fetched) == 3)
         put(self, key, data)
 
     def noted(self, key, spans):
@@ -378,8 +380,8 @@ def test_the_mean_comes_down_while_the_parts_are_still_going_up(tmp_path, monkey
     monkeypatch.setattr(ObjectBucket, "put", held_back)
     monkeypatch.setattr(ObjectBucket, "ranges", noted)
     in_step(sites, 1)
-    holds.set()
-    assert in_step(sites, 1, 1, 4, 7) == pytest.approx([6 * 2**19] * 3, rel=1e-3)
+    assert in_step(sites, 1, 1, 4, 7) == pytest.approx([6 * 2**20] * 3, rel=1e-3)
+    assert set(puts.values()) == {16}
     assert [record["is_drafted"] for record in records(tmp_path)] == [False, True, True]
     assert_close(hsgd.load_mean(tmp_path)["weight"], sites[0].x.detach(), rtol=0, atol=0)
 
@@ -389,7 +391,7 @@ def test_a_draft_with_a_part_that_never_arrives_is_not_used(tmp_path, monkeypatc
     store = sites[3].optimizer.run.context.elastic.site.store
 
     def dying_near_the_end(self, key, data):
-        if "/d." in key and key.endswith(".change.0.7.safetensors"):
+        if "/d." in key and key.endswith(".change.0.15.safetensors"):
             until((tmp_path / "data/000000001/draft.1.0.safetensors").exists)
             store.closed = True
             raise SyncError("it has died")

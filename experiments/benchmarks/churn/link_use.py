@@ -130,8 +130,8 @@ def round_over_wire(count: int, values: int, megabits: float, has_combiner: bool
         fleet.wait(lambda: fleet.events("round", "s0"), 300)
         reshape(megabits)  # Fetching the first model on that link would take minutes.
         since = time.monotonic()
-        fleet.wait(lambda: len(fleet.events("round", "s0", since)) > 7, 600)
-        times = [each["time"] for each in fleet.events("round", "s0", since)][3:]
+        fleet.wait(lambda: len(fleet.events("round", "s0", since)) > 8, 600)
+        times = [each["time"] for each in fleet.events("round", "s0", since)][4:]
     seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
     parts = 1 if has_combiner else 2 * (1 - 1 / count)
     return seconds / (parts * values * _INT4_BITS / (1e6 * megabits))

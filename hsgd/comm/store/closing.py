@@ -395,9 +395,7 @@ class Closing:
     ) -> Record:
         seen = {part.site: self._come[kind][part.site][1] for part in parts}
         size, count = self._last.unsaved if self._last else (0, 0)
-        may_be_drafted = mean is None and drafts.is_due_after(self._last)
-        drafted = drafts.slices_for(self._store, self.round, parts) if may_be_drafted else []
-        slices = drafted or (self._slices(parts) if mean is None else [])
+        slices = self._slices(parts) if mean is None else []
         sizes = [file.size for file in mean] if mean else [part.size for part in parts]
         size += max(sizes) if slices else sum(sizes)
         due = size >= self._terms.snapshot_bytes or count + 1 >= _MOST_REPLAYED
@@ -414,7 +412,7 @@ class Closing:
             parts=parts,
             mean=mean,
             slices=slices,
-            is_drafted=bool(drafted),
+            is_drafted=drafts.holds(self._last, parts, slices),
             lateness={site: round(at - min(seen.values()), 3) for site, at in seen.items()},
             refused=refused,
             absent={

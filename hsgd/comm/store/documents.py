@@ -84,19 +84,13 @@ class Slice(Struct, frozen=True, array_like=True):
     flattens: bool = True
 
 
-class Draft(Struct, frozen=True):
-    """Says that the combiner is at work on a round's mean, from the parts with this ``digest``."""
-
-    digest: str
-    slices: list[Slice]
-
-
 class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What one site brings to a round. Its ``streams``, one for each rank, are its *part*.
 
     Attributes:
         files: its part in format 1.
         upload_speed: the bytes a second at which that went up, or 0 if it was too quick to tell.
+        is_announced: whether it was written ahead of its upload too, for a draft of the mean.
         round_seconds: what this fragment's last round took it, without waiting for later sites.
         token: drawn by each job, so that it can tell its own from that of the job before it.
         layout: a checksum of how the site shards its tensors.
@@ -130,6 +124,7 @@ class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
     files: list[File] = []
     streams: list[Stream] = []
     upload_speed: Figure = 0.0
+    is_announced: bool = False
     round_seconds: Figure = 0.0
     layout: Count = 0
     frozen: list[str] = []
@@ -240,7 +235,7 @@ class Record(Struct, frozen=True, kw_only=True):
         leader: the site that wrote it.
         mean: if given, the parts were combined into these files, and nobody else needs them.
         slices: if given, their holders combine the parts, and nobody else needs those.
-        is_drafted: whether the mean is the combiner's draft, which it began before this record.
+        is_drafted: whether the mean is the draft that the holders began before this record.
         lateness: by site, the seconds after the first part at which the leader saw its own.
         refused: by site, what was wrong with its part.
         absent: the sites that are not waited for, for as long as their heartbeats show this mark.

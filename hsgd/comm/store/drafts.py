@@ -1,66 +1,58 @@
 """A round's mean, begun while its parts are still going up, so that links are busy both ways.
 
-Each site announces its contribution before it uploads. If all sites of the last round do, the
-combiner publishes a *draft* of their mean file by file, and the sites fetch those as they come. The
-draft counts only if the record then has exactly those parts. Otherwise the mean is made afresh.
+Each of the last round's sites announces its contribution before it uploads. The last round's
+holders then publish a *draft* of the mean file by file, and the sites fetch those as they come. The
+draft counts only if the record has exactly those parts and slices. Otherwise it is ignored.
 """
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 from collections.abc import Sequence
 
 import msgspec
 
 from hsgd.comm.store import documents
-from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import COMBINER, Contribution, Draft, Record, Slice
+from hsgd.comm.store.documents import COMBINER, Contribution, Record, Slice, next_round
 from hsgd.comm.store.store import Store
+
+#: A holder reads each site's announcement, which pays only if it sums this much of each part.
+_LEAST_SLICE_BYTES = 2**17
 
 
 def is_due_after(last: Record | None) -> bool:
     """Whether the next round is drafted. That costs requests, which only a slow link pays back."""
-    if last is None or last.kind != "change":
+    if last is None or last.kind != "change" or not last.slices:
         return False
-    has_combiner = any(each.holder == COMBINER for each in last.slices)
-    return has_combiner and any(part.upload_speed for part in last.parts)
+    holders = 1 if last.slices[0].holder == COMBINER else len(last.parts)
+    is_large = last.parts[0].size >= holders * _LEAST_SLICE_BYTES
+    return is_large and any(part.upload_speed for part in last.parts)
 
 
-def announce(store: Store, round_: int, contribution: Contribution) -> None:
-    """Tell the combiner what this site is about to upload."""
-    store.write(_announcement_key(round_, contribution), contribution)
+def announce(store: Store, last: Record, contribution: Contribution) -> bool:
+    """Tell the holders what this site is about to upload. False if it has announced another."""
+    return store.write_once(_key(last, contribution), contribution) == contribution
 
 
-def announced(store: Store, round_: int, earlier: Contribution) -> Contribution | None:
-    """Read what the job that made an ``earlier`` contribution has announced for this round."""
-    return store.read(_announcement_key(round_, earlier), Contribution)
+def announced(store: Store, last: Record, earlier: Contribution) -> Contribution | None:
+    """Read what the job that had an ``earlier`` part in the last round has announced."""
+    found = store.read(_key(last, earlier), Contribution)
+    return found if found and found.token == earlier.token and found.streams else None
 
 
-def begin(store: Store, expected: Record) -> bool:
-    """Say that a draft for this record is under way. False if another combiner has begun one."""
-    own = Draft(_digest(expected.parts), expected.slices)
-    return store.write_once(_draft_key(expected.round), own) == own
+def expected_after(last: Record, parts: Sequence[Contribution]) -> Record:
+    """Make the record that a draft of these announced parts counts on."""
+    return msgspec.structs.replace(
+        last, round=next_round(last), turns=last.turns + 1, parts=[*parts], is_drafted=True
+    )
 
 
-def slices_for(store: Store, round_: int, parts: Sequence[Contribution]) -> list[Slice]:
-    """Return the draft's slices if there is a draft of exactly these parts, and otherwise none."""
-    with contextlib.suppress(Damaged):
-        if (draft := store.read(_draft_key(round_), Draft)) and draft.digest == _digest(parts):
-            return draft.slices
-    return []
+def holds(last: Record | None, parts: Sequence[Contribution], slices: Sequence[Slice]) -> bool:
+    """Whether a round with these parts and slices is the one that was drafted."""
+    if last is None or not is_due_after(last) or slices != last.slices:
+        return False
+    jobs = [(part.site, part.token) for part in parts if part.is_announced]
+    return len(jobs) == len(parts) and jobs == [(part.site, part.token) for part in last.parts]
 
 
-def _digest(parts: Sequence[Contribution]) -> str:
-    """These two fields are filled in after the upload, and have no bearing on the mean."""
-    before = [msgspec.structs.replace(part, upload_speed=0.0, saving=False) for part in parts]
-    return hashlib.sha256(msgspec.json.encode(before)).hexdigest()
-
-
-def _announcement_key(round_: int, contribution: Contribution) -> str:
-    job = hashlib.sha256(contribution.token.encode()).hexdigest()[:16]
-    return f"{documents.folder('data', round_)}/{contribution.site}.{job}.announced.json"
-
-
-def _draft_key(round_: int) -> str:
-    return f"{documents.folder('data', round_)}/draft.json"
+def _key(last: Record, contribution: Contribution) -> str:
+    return f"{documents.folder('data', next_round(last))}/{contribution.site}.announced.json"

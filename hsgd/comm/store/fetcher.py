@@ -9,6 +9,7 @@ import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 
@@ -21,9 +22,12 @@ from hsgd.comm.store.store import Store
 from hsgd.errors import SyncError
 from hsgd.schedule import ranges
 
+T = TypeVar("T")
 #: Some bytes of one stream.
 Wanted = tuple[Stream, Sequence[Span]]
-_BYTES_IN_FLIGHT, _MOST_REQUESTS = 2**25, 16
+_BYTES_IN_FLIGHT, _MOST_REQUESTS, _FETCHED_AHEAD = 2**25, 16, 3
+#: A draft's file is there when so many more of each slice's files have gone up.
+_DRAFTS_LAG = 1.5
 #: A file of which this share is wanted is fetched whole, which also shows its size.
 _NEARLY_ALL = 0.85
 
@@ -52,6 +56,13 @@ class Fetcher:
         self._own.add(key)
         self._keep(key, start, data)
 
+    def hold_file(self, stream: Stream, data: bytes) -> None:
+        """Keep a whole stream of one file, which this process has packed."""
+        first = frames.stored_span(stream, (0, 0))[0]
+        self.hold(
+            stream.key, 0, frames.unpacked(stream, (0, stream.size), memoryview(data)[first:])
+        )
+
     def read(self, key: str, start: int, stop: int) -> bytearray:
         """Copy bytes that are held. Padding that was never written reads as zeros."""
         out = bytearray(stop - start)
@@ -71,12 +82,10 @@ class Fetcher:
         return frames.packed(stream, span[0], memoryview(self.read(stream.key, *span)))
 
     def upload(
-        self, stream: Stream, at_once: int, from_the_start: bool, after_first: Callable[[], object]
+        self, stream: Stream, at_once: int, holders: int, after_first: Callable[[], object]
     ) -> None:
-        """Put all of a stream's files: ``from_the_start``, or in the order that holders expect."""
-        spans = frames.file_spans(stream)
-        turn_of = None if from_the_start else functools.partial(_turn_of, stream)
-        numbers = sorted(range(len(spans)), key=turn_of)
+        """Put all of a stream's files, in the order that so many ``holders`` of a draft expect."""
+        spans, numbers = frames.file_spans(stream), _upload_order(stream, holders)
 
         def put(number: int) -> None:
             self.store.put(frames.file_key(stream, number), self.file_of(stream, spans[number]))
@@ -109,23 +118,31 @@ class Fetcher:
         with _naming_the_missing():
             self._in_turn(jobs, _MOST_REQUESTS)
 
-    def expect(self, earlier: Sequence[Wanted], folder: str) -> None:
+    def expect(self, earlier: Sequence[Wanted], folder: str, holders: int) -> None:
         """In the background, fetch from this folder what an ``earlier`` round did from its own.
 
         A site's files are thus fetched while its later ones are still going up, so that the link is
-        busy in both directions. A wrong guess costs only a few requests.
+        busy in both directions. A wrong guess costs only a few requests. The files of a draft by so
+        many ``holders`` must be listed as they are made.
         """
-        files = []
+        files: list[tuple[float, Stream, int, ranges.Ranges]] = []
+        drafted = [stream.key for stream, _ in earlier if not stream.table]
         for stream, spans in earlier:
             key = f"{folder}/{stream.key.rpartition('/')[2]}"
             # The sample differs from round to round, so its bytes are left for later.
             guess = msgspec.structs.replace(stream, key=key, sample=[])
             own = [(start, min(stop, stream.size)) for start, stop in spans]
-            files += [(guess, *each) for each in frames.by_file(guess, own).items()]
+            order = _upload_order(guess, holders)
+            for number, in_file in frames.by_file(guess, own).items():
+                # This is the share of the upload's time after which the file should be there.
+                due = order.index(number) / len(order) if number in order else 1.0
+                if not stream.table:
+                    due = (drafted.index(stream.key) + _DRAFTS_LAG * holders) / len(drafted)
+                files.append((due, guess, number, in_file))
         if files:
             self._is_expecting = True
-            files.sort(key=lambda file: _turn_of(file[0], file[1]))
-            self.store.clock.spawn(functools.partial(self._fetch_as_they_come, files))
+            in_order = [file[1:] for file in sorted(files, key=lambda file: file[0])]
+            self.store.clock.spawn(functools.partial(self._fetch_as_they_come, in_order))
 
     def stop_expecting(self) -> None:
         """End ``expect``, since the record has said what is needed."""
@@ -141,15 +158,17 @@ class Fetcher:
                 return not isinstance(error, Missing)
             return True
 
-        came_at = clock.now()
+        def await_(file: tuple[Stream, int, ranges.Ranges]) -> None:
+            if not self._is_expecting or has_come(file):
+                return
+            with polling:  # Files come one after another, so it is enough to keep asking for one.
+                began = clock.now()
+                while self._is_expecting and not has_come(file):
+                    self.store.pause(4 * (clock.now() - began + 0.1), 1.0)
+
+        polling = threading.Lock()
         with contextlib.suppress(SyncError):
-            while files and self._is_expecting:
-                found = clock.together([functools.partial(has_come, file) for file in files[:3]])
-                files[:3] = [file for file, came in zip(files, found, strict=False) if not came]
-                if any(found):
-                    came_at = clock.now()
-                else:
-                    self.store.pause(4 * (clock.now() - came_at), 1.0)
+            self._in_turn([functools.partial(await_, file) for file in files], _FETCHED_AHEAD)
 
     def _fetch_file(
         self, stream: Stream, number: int, spans: ranges.Ranges, is_guess: bool = False
@@ -198,6 +217,14 @@ class Fetcher:
         self.store.clock.together([work] * min(at_once, len(jobs)))
 
 
+def lacking(store: Store, awaited: Sequence[T], has_come: Callable[[T], bool]) -> list[T]:
+    """Return what has not come yet. Until the first has, it costs one request to ask."""
+    if not awaited or not has_come(awaited[0]):
+        return [*awaited]
+    found = store.clock.together([functools.partial(has_come, each) for each in awaited[1:]])
+    return [each for each, came in zip(awaited[1:], found, strict=True) if not came]
+
+
 def require_size(key: str, size: int, expected: int) -> None:
     """Raise ``Damaged`` unless a file has the size that its document gives."""
     if size != expected:
@@ -205,11 +232,18 @@ def require_size(key: str, size: int, expected: int) -> None:
         raise Damaged(f"{key} is {fault}: {size:,} bytes, not {expected:,}")
 
 
-def _turn_of(stream: Stream, number: int) -> int:
-    """Each site begins with another file, so that every slice's holder has work from the start."""
+def _upload_order(stream: Stream, holders: int) -> list[int]:
+    """Each site begins with another file, so that every slice's holder has work from the start.
+
+    For a draft, the first files of all holders' slices come before the second ones, and so on.
+    """
     count = -(-stream.size // stream.file_bytes)
     first = zlib.crc32(stream.key.rpartition("/")[2].encode())
-    return (number - first) % count if number < count else number
+
+    def turn(number: int) -> tuple[int, int]:
+        return number * holders % count // max(holders, 1), (number - first) % count
+
+    return [*sorted(range(count), key=turn), *range(count, len(frames.file_spans(stream)))]
 
 
 @contextlib.contextmanager

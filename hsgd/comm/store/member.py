@@ -127,11 +127,8 @@ class Member:
 
     def complete(self, mean: slicing.SlicedMean, record: Record) -> None:
         """See to it that all of a round's slices are there, as ``slicing.complete`` does."""
-        name, token = self.presence.author.site, self.presence.heartbeat.token
-        is_live = self.presence.heartbeat.state == "training" and any(
-            part.token == token for part in record.parts
-        )
-        slicing.complete(mean, record, self.history, self._peers, name, self._terms.grace, is_live)
+        name = self.presence.author.site
+        slicing.complete(mean, record, self.history, self._peers, name, self._terms.grace)
 
     def publish(self, last: Record, files: Callable[[], list[File]], kept_rounds: int) -> None:
         """In the background, add this site's ``files`` to the snapshot after ``last``.

@@ -53,24 +53,19 @@ def assign(parts: Sequence[Contribution]) -> list[Slice]:
 
 
 def complete(
-    mean: SlicedMean,
-    record: Record,
-    history: History,
-    peers: PeerTable,
-    me: str,
-    grace: float,
-    is_live: bool,
+    mean: SlicedMean, record: Record, history: History, peers: PeerTable, me: str, grace: float
 ) -> None:
     """Wait for a round's slices, and take over those that nobody else will make.
 
-    A site that ``is_live`` in the round first makes its own. Raises ``Damaged``.
+    A holder has made its own by now. Raises ``Damaged``.
     """
     store, holders, takers = history.store, mean.holders(), _Takers(record, peers, me, grace)
-    for number in (number for number, holder in holders.items() if holder == me and is_live):
-        mean.make(number)
-    began = looked_at = store.clock.now()
+    began = looked_at = came_at = store.clock.now()
+    count = math.inf
     while missing := mean.missing():
         now = store.clock.now()
+        if len(missing) < count:
+            count, came_at, looked_at = len(missing), now, now
         if now - looked_at > min(beat_for(grace) / 2, max((now - began) / 2, 0.5)):
             looked_at = now
             store.clock.together([peers.look, _requiring_kept(history, record)])
@@ -79,7 +74,7 @@ def complete(
             for number in missing:
                 if patience > 1 or takers.is_mine(number, holders[number], patience > 0.5):
                     mean.make(number)
-        store.pause(now - began, min(grace / 10, 1.0))
+        store.pause(max(now - came_at, (now - began) / 4), min(grace / 10, 1.0))
 
 
 class _Takers:

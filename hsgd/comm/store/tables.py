@@ -16,7 +16,7 @@ class Tables:
     """Reads and writes each table at most once. Sites of the same layout fetch none."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._known = store, dict[str, Sequence[Entry]]()
+        self.store, self._known = store, dict[str, Sequence[Entry]]()
         self._unwritten: set[str] = set()
 
     def name(self, entries: Sequence[Entry]) -> str:
@@ -29,13 +29,13 @@ class Tables:
     def write(self, stream: Stream) -> None:
         """Make sure that the store has this stream's table."""
         if stream.table in self._unwritten:
-            self._store.write(_key(stream.table), {"entries": self._known[stream.table]})
+            self.store.write(_key(stream.table), {"entries": self._known[stream.table]})
             self._unwritten.remove(stream.table)
 
     def read(self, stream: Stream) -> Sequence[Entry]:
         """Return this stream's entries, without its sample. Raises ``Damaged``."""
         if stream.table not in self._known:
-            found = self._store.read(key := _key(stream.table), dict[str, list[Entry]]) or {}
+            found = self.store.read(key := _key(stream.table), dict[str, list[Entry]]) or {}
             if _hash(entries := found.get("entries", [])) != stream.table:
                 raise Damaged(f"{key} is missing, or fails its checksum")
             self._known[stream.table] = entries

@@ -50,7 +50,11 @@ class SlicingJob(Job):
     def fetch(self, record):
         if not record.slices:
             return super().fetch(record)
-        self.member.complete(mean := Mean(self, record), record)
+        mean = Mean(self, record)
+        if any(part.token == self.token for part in record.parts):
+            for number in (at for at, holder in mean.holders().items() if holder == self.name):
+                mean.make(number)
+        self.member.complete(mean, record)
         self.mean = record.round, [e for _, own in sorted(mean.found.items()) for e in own]
 
     def _apply(self, record):
