@@ -5,13 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import torch
 
+from hsgd.comm.background import started
 from hsgd.comm.store import drafts, frames
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Contribution, Record, next_round
+from hsgd.comm.store.documents import Contribution, Record, Stream, next_round
 from hsgd.comm.store.fetcher import Fetcher, Missing, lacking
 from hsgd.comm.store.tables import Tables
 from hsgd.rules.feedback import ErrorFeedback
@@ -21,6 +24,8 @@ from hsgd.sites.slices import Slices
 from hsgd.sites.source import Source
 
 _log = logging.getLogger("hsgd")
+#: So many files may still be going up while the next is made.
+_PUTS_IN_FLIGHT = 2
 
 
 class SliceFeedback:
@@ -78,7 +83,8 @@ class Holder:
         self._parts: list[Contribution] = []
         # The files that are still to be made, and the parts that the next is still waiting for.
         self._left, self._awaited = list[int](), list[Contribution]()
-        self._has_given_up = False
+        self._has_given_up = self._has_waited = self._is_behind = False
+        self._puts = deque[Future[None]]()
 
     def draft(self, last: Record, is_wanted: Callable[[], bool] = lambda: True) -> bool:
         """Make as much of the draft as has arrived, and say whether that was anything."""
@@ -106,6 +112,7 @@ class Holder:
             # One file is fetched while another is summed, unless they may share a matrix.
             self._publish(1 if self._slices.is_flat else 2)
             after_each()
+        self._await_puts(0)
         if self._feedback is not None and self._working is not None:
             self._feedback.take(self._working)
 
@@ -139,23 +146,35 @@ class Holder:
                 return False
             return True
 
-        self._awaited = lacking(self._store, self._awaited, has_come)
+        # While it is behind the sites, all parts are likely to be there.
+        self._awaited = lacking(self._store, self._awaited, has_come, asks_all=self._is_behind)
+        self._is_behind = not (self._awaited or self._has_waited)
+        self._has_waited = bool(self._awaited)
         return not self._awaited
 
     def _publish(self, count: int) -> None:
         slices, feedback = self._slices, self._working.feedback if self._working else None
         assert slices is not None
 
-        def job(number: int) -> None:
-            stream = slices.files[number].stream
-            data = slices.make(number, self._fetcher_for(number), self._device, feedback)
-            self._fetchers.pop(number, None)
+        def make(number: int) -> bytes:
+            return slices.make(number, self._fetcher_for(number), self._device, feedback)
+
+        def put(stream: Stream, data: bytes) -> None:
             # If another was quicker, its file counts, and is fetched like any other.
             if self._store.create(frames.file_key(stream, 0), data) and self._fetcher:
                 self._fetcher.hold_file(stream, data)
 
-        self._store.clock.together([functools.partial(job, at) for at in self._left[:count]])
-        self._left, self._awaited = self._left[count:], self._parts
+        numbers, self._left, self._awaited = self._left[:count], self._left[count:], self._parts
+        made = self._store.clock.together([functools.partial(make, at) for at in numbers])
+        for number, data in zip(numbers, made, strict=True):
+            self._fetchers.pop(number, None)
+            self._await_puts(_PUTS_IN_FLIGHT - 1)
+            job = functools.partial(put, slices.files[number].stream, data)
+            self._puts.append(started(job, "hsgd request", daemon=True)[1])
+
+    def _await_puts(self, but: int) -> None:
+        while len(self._puts) > but:
+            self._puts.popleft().result()
 
     def _fetcher_for(self, number: int) -> Fetcher:
         assert self._slices is not None

@@ -217,12 +217,15 @@ class Fetcher:
         self.store.clock.together([work] * min(at_once, len(jobs)))
 
 
-def lacking(store: Store, awaited: Sequence[T], has_come: Callable[[T], bool]) -> list[T]:
-    """Return what has not come yet. Until the first has, it costs one request to ask."""
-    if not awaited or not has_come(awaited[0]):
+def lacking(
+    store: Store, awaited: Sequence[T], has_come: Callable[[T], bool], asks_all: bool = False
+) -> list[T]:
+    """Return what has not come yet. Unless it ``asks_all``, it stops if the first has not."""
+    if awaited and not asks_all and not has_come(awaited[0]):
         return [*awaited]
-    found = store.clock.together([functools.partial(has_come, each) for each in awaited[1:]])
-    return [each for each, came in zip(awaited[1:], found, strict=True) if not came]
+    rest = awaited if asks_all else awaited[1:]
+    found = store.clock.together([functools.partial(has_come, each) for each in rest])
+    return [each for each, came in zip(rest, found, strict=True) if not came]
 
 
 def require_size(key: str, size: int, expected: int) -> None:
