@@ -23,6 +23,8 @@ _REQUESTS_IN_SERIES = 8, 12
 _BYTES_OF_A_ROUND, _BYTES_OF_A_SITE = 14_000, 3_000
 #: The overlap follows the second longest of so many rounds, with this much to spare.
 _TIMED_ROUNDS, _SLACK = 12, 1.1
+#: Until a round has been timed, the prediction is given this much to spare.
+_UNTIMED_SLACK = 1.3
 #: The gain that a shorter period must promise.
 _WORTH_NEW_TIMING = 1.05
 
@@ -118,8 +120,10 @@ class Retiming:
     def as_timed(self, network: Network, workload: Workload, last: Level) -> Network:
         """Give the last tier the speed at which rounds take as long as they have been seen to."""
         if not self._seconds:
-            return network
-        seen = sorted(self._seconds)[-2 if len(self._seconds) > _TIMED_ROUNDS // 2 else -1]
+            own = network.tiers[-1]
+            slower = {"bandwidth": own.bandwidth / _UNTIMED_SLACK}
+            return network.with_tier(-1, latency=own.latency * _UNTIMED_SLACK, **slower)
+        seen = sorted(self._seconds)[-2 if len(self._seconds) > 2 else -1]
         free = network.with_tier(-1, latency=0.0, bandwidth=UNTIMED)
         coding = max(slow_link.flights(free, workload, last))
         slow = free.with_tier(-1, bandwidth=1.0)

@@ -186,7 +186,9 @@ class StoreExchange:
             unsent = _nothing if abstains else lambda each: part.source.values(each, payload.device)
             return Reduction(by_chunk(shared, unsent), outgoing.frozen, (), missed=True)
         waited = max(record.lateness.values(), default=0) - record.lateness.get(self.name, 0)
-        self._round_seconds = round(max(time.monotonic() - began - waited, 0), 3)
+        # A site that has just come has kept the others waiting for longer than the record shows.
+        is_usual = self.last is not None and record.lateness.keys() <= self.last.lateness.keys()
+        self._round_seconds = round(max(time.monotonic() - began - waited, 0), 3) * is_usual
         for box, values in buffers.items():
             values[0] = shared.buffers[box]
         frozen_everywhere = frozen_in(record.parts)

@@ -28,9 +28,9 @@ def server():
 
 
 @contextlib.contextmanager
-def trial_on(folder, store, options=None):
+def trial_on(folder, store, options=None, has_combiner=False):
     with fleet_in(folder / "logs") as fleet:
-        trial = site_faults.Trial(fleet, folder, store, options or {})
+        trial = site_faults.Trial(fleet, folder, store, options or {}, has_combiner)
         trial.begin()
         yield trial
         verdict = trial.verdict()
@@ -39,17 +39,17 @@ def trial_on(folder, store, options=None):
 
 
 @pytest.mark.slow
-def test_every_kind_of_fault_on_a_folder(tmp_path):
-    with trial_on(tmp_path, str(tmp_path / "store")) as trial:
+@pytest.mark.parametrize("has_combiner", [False, True])
+def test_every_kind_of_fault_on_a_folder(tmp_path, has_combiner):
+    with trial_on(tmp_path, str(tmp_path / "store"), has_combiner=has_combiner) as trial:
         for at, kind in enumerate(site_faults.ACCIDENTS):
             trial.strike(kind, random.Random(at))
 
         def is_waited_for(seed):
             trial.strike("slow upload", random.Random(seed))
             slow = int(trial.fleet.events("struck")[-1]["key"].split("/")[1])
-            return {e["sites"] for e in trial.fleet.events("round") if e["round"] == slow} == {
-                "abc"
-            }
+            rounds = trial.fleet.events("round")
+            return {each["sites"] for each in rounds if each["round"] == slow} == {"abc"}
 
         # On a busy machine a heartbeat may be late by this short grace, so it has three tries.
         assert any(map(is_waited_for, range(3)))

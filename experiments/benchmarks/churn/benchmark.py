@@ -10,7 +10,9 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -46,13 +48,28 @@ def speed(quick: bool, out: Path) -> list[str]:
     ours, transfer = found[SITES], 32e-6 * values / timing.MEGABITS
     targets = [
         Target("speed with no faults, %", 100 * ours["calm"], 90),
-        Target("speed with deaths, %", 100 * ours["churn"], 90),
+        Target("speed with deaths, %", 100 * ours["churn"], 97),
         Target("a death and a return cost, s", max(ours["costs"]), at_most=grace),
         Target("a new site trains after, s", ours["join"], at_most=2 * transfer + period * step),
         Target("speed beside a site half as fast, %", 100 * ours["beside a slow one"], 90),
     ]
     header = ["", "speed, %", "with deaths", "each death costs, s", "the victim is back after, s"]
     return [table(header, rows), target_table(targets)]
+
+
+def many(quick: bool, out: Path) -> list[str]:
+    """The same deaths among 16 sites. Model and links are a quarter as large, to spare the cores."""
+    count, course = (4, (8, 1)) if quick else (16, (_BETWEEN_DEATHS, 2))
+    values, step, period, grace = (2**16, 0.05, 30, 1.0) if quick else (2**20, 0.1, 40, 4.0)
+
+    def measure() -> dict[str, Any]:
+        with timing.shaped(count, timing.MEGABITS / 4, timing.ROUND_TRIP) as (bare, _):
+            setting = replace(bare, values=values, step_seconds=step, period=period, grace=grace)
+            return timing.measure(SITES, setting, *course)
+
+    found = kept(out, ("many", count), measure)
+    calm = Target(f"speed of {count} sites with no faults, %", 100 * found["calm"], 97)
+    return [target_table([calm, Target("with deaths, %", 100 * found["churn"], 97)])]
 
 
 def final_loss(seed: int, steps: int, period: int, churns: bool) -> float:
@@ -87,7 +104,7 @@ def loss(quick: bool, out: Path) -> list[str]:
 def faulty_run(seed: int, count: int) -> dict[str, int]:
     chance, kinds, found = random.Random(seed), site_faults.KINDS, Counter[str]()
     with tempfile.TemporaryDirectory() as name, fleet_in(Path(name, "logs")) as fleet:
-        trial = site_faults.Trial(fleet, Path(name), f"{name}/store")
+        trial = site_faults.Trial(fleet, Path(name), f"{name}/store", has_combiner=seed % 2 == 1)
         try:
             trial.begin()
             for at in range(count):
@@ -108,7 +125,7 @@ def faults(quick: bool, out: Path) -> list[str]:
 
     with ThreadPoolExecutor(3) as threads:
         total = sum(threads.map(run, range(runs)), Counter[str]())
-    names = ["faults", "rounds", "hangs or errors", "diverging", "lost"]
+    names = ["faults", "rounds", "drafted", "combined", "hangs or errors", "diverging", "lost"]
     names += ["false alarms", "spoilt", "disobeyed"]
     return [table(names, [[total[each] for each in names]])]
 
@@ -130,6 +147,7 @@ def key(quick: bool, out: Path) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     every = (
         speed,
+        many,
         loss,
         faults,
         key,

@@ -54,7 +54,7 @@ class Setting:
 
 
 def job(contender: str, setting: Setting, name: str, log: Log) -> None:
-    move_in(setting.namespaces, place := NAMES.index(name[0]))
+    move_in(setting.namespaces, place := ord(name[0]) - ord("a"))
     torch.set_num_threads(1)
     model = nn.ParameterList(torch.randn(setting.values // 8) for _ in range(8))
     inner, began = torch.optim.SGD(model.parameters(), 1e-3), time.monotonic()

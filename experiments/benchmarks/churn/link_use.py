@@ -87,7 +87,7 @@ def time_computing(
 
 
 def computing(quick: bool, out: Path) -> list[str]:
-    runs = [(2, False, 5, 0.005)] if quick else [(*case, 300, _STEP_SECONDS) for case in _CASES]
+    runs = [(2, False, 5, 0.005)] if quick else [(*case, 600, _STEP_SECONDS) for case in _CASES[:2]]
     found = [kept(out, ("computing", run), functools.partial(time_computing, *run)) for run in runs]
     pairs = [(_named(*run[:2]), own) for run, own in zip(runs, found, strict=True)]
     rows = [(name, own["snapshots"], own["level"]) for name, own in pairs]

@@ -20,10 +20,15 @@ import torch
 
 import hsgd
 from experiments.common.fleet import Fleet
+from hsgd.comm.store import drafts, slicing
 from hsgd.comm.store.bucket import ObjectBucket, Unreachable
+from hsgd.comm.store.documents import COMBINER
 from hsgd.replica.tensors import checksum_of
+from hsgd.sites import transfer, uplink
+from hsgd.sites.combiner import Combiner, await_run
+from hsgd.sites.settings import Address
 
-NAMES, GRACE = "abc", 0.6
+NAMES, GRACE, _COMBINER = "abc", 0.6, "combiner"
 #: Those that strike inside a site: the request, part of its key, and whether it goes through.
 _AT_A_REQUEST = {
     "kill before its upload": ("put", "change.0", False),
@@ -32,6 +37,8 @@ _AT_A_REQUEST = {
     "kill of the closer before its record": ("create", "record", False),
     "kill of the closer after its record": ("create", "record", True),
     "kill in a snapshot": ("put", "state.0", True),
+    "kill of a holder before its slice": ("create", "safetensors", False),
+    "kill of a holder after its slice": ("create", "safetensors", True),
     "lost reply": ("create", "record", True),
     "slow upload": ("put", "change.0", True),
 }
@@ -51,13 +58,15 @@ class Trial:
     folder: Path
     store: str
     options: dict[str, Any] = field(default_factory=dict)
+    has_combiner: bool = False
     disobeyed: int = 0
 
     def start(self, name: str) -> None:
-        self.fleet.start(name, functools.partial(_site, self.store, self.options, self.folder))
+        job = _combiner if name == _COMBINER else _site
+        self.fleet.start(name, functools.partial(job, self.store, self.options, self.folder))
 
     def begin(self) -> None:
-        for name in NAMES:
+        for name in [*NAMES, *[_COMBINER] * self.has_combiner]:
             self.start(name)
         self.recover()
 
@@ -75,7 +84,9 @@ class Trial:
         """And restart whom it kills. A fault lasts ``seconds``, or a random time."""
         fleet, since = self.fleet, time.monotonic()
         victim = NAMES[0] if "closer" in kind or "reply" in kind else chance.choice(NAMES)
-        victims = NAMES if kind == "kill of all" else victim
+        if self.has_combiner and ("holder" in kind or (kind == "freeze" and chance.random() < 0.5)):
+            victim = _COMBINER
+        victims = [*NAMES] if kind == "kill of all" else [victim]
         seconds = seconds or chance.choice([0.2, 1, 3]) * GRACE
         time.sleep(chance.uniform(0, 0.1))
         if kind in _ORDERS:
@@ -117,6 +128,8 @@ class Trial:
         alarms = {(site, each["round"]) for each in reports for site in each["out_of_line"]}
         found["false alarms"] = len(alarms.difference(*spells))
         found["spoilt"] = len({each["round"] for each in reports if each["largest"] > _MOST_SOUND})
+        for kind in ("is_drafted", "is_combined"):
+            found[kind[3:]] = len({each["round"] for each in reports if each[kind]})
         found["disobeyed"] = self.disobeyed
         return found
 
@@ -148,6 +161,16 @@ class Trial:
         getattr(run, {"pause": "resume", "stop": "reopen", "evict": "admit"}[verb])(*named)
 
 
+def _combiner(
+    store: str, options: dict[str, Any], folder: Path, name: str, log: Callable[..., None]
+) -> None:
+    _obey(folder, name, log)
+    while True:  # It ends with a stopped run, which is then reopened.
+        own = Address(store, options).open(80)
+        Combiner(own, await_run(own)).serve()
+        time.sleep(GRACE)
+
+
 def _site(
     store: str, options: dict[str, Any], folder: Path, name: str, log: Callable[..., None]
 ) -> None:
@@ -155,7 +178,7 @@ def _site(
     began, offset, clock = time.monotonic(), 3600.0 * NAMES.index(name), time.time
     time.time = lambda: clock() + offset
     _obey(folder, name, log)
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
     outer = functools.partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)
     sites = hsgd.Sites(store, name, quorum=2, grace=timedelta(seconds=GRACE), store_options=options)
     level = hsgd.Level(1, compress="int8", outer_optimizer=outer)
@@ -204,11 +227,17 @@ def _train(model: torch.nn.Module, optimizer: Any, orders: Path, log: Callable[.
             sites="".join(record.lateness),
             checksum=functools.reduce(lambda crc, e: checksum_of(e.values, crc), items, 0),
             largest=max(each.values.abs().max().item() for each in items),
+            is_drafted=record.is_drafted,
+            is_combined=any(each.holder == COMBINER for each in record.slices),
             out_of_line=[other for other, why in record.refused.items() if "out of line" in why],
         )
 
 
 def _obey(folder: Path, name: str, log: Callable[..., None]) -> None:
+    # This tiny model is to be sliced and drafted as a large one on a slow link would be.
+    vars(slicing)["_LEAST_FETCHED"], vars(drafts)["_LEAST_SLICE_BYTES"] = 1, 0
+    vars(transfer)["_CHEAP_BYTES"] = vars(uplink)["TOO_QUICK_TO_TIME"] = 0
+
     def wrapped(request: str) -> Callable[..., Any]:
         real = getattr(ObjectBucket, request)
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import statistics
+import string
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -55,13 +56,15 @@ def on_the_test_bed(values: int, step: float, period: int, grace: float) -> Iter
 
 
 def measure(contender: str, setting: Setting, between: int, deaths: int) -> dict[str, Any]:
-    """Site c is killed every ``between`` rounds, and started again one round later."""
+    """The last site is killed every ``between`` rounds, and started again one round later."""
+    names = string.ascii_lowercase[: len(setting.namespaces) - 1]
     setting, round_ = replace(setting, run=contender[:3]), setting.period * setting.step_seconds
     with fleet_in(setting.folder / f"{setting.run}-logs") as fleet:
         if contender == TORCHFT:
             fleet.start("hub", functools.partial(jobs.lighthouse, setting))
             fleet.wait(lambda: fleet.events("joined"))
-        _start(fleet, contender, setting, NAMES)
+        _start(fleet, contender, setting, names)
+        fleet.wait(lambda: all(fleet.events("step", name) for name in names), 300)
         began = _after(fleet, 3 * setting.period)
         time.sleep(between / 4 * round_)
         found: dict[str, Any] = {"calm": _speed(fleet, setting, began), "costs": [], "returns": []}
@@ -71,7 +74,7 @@ def measure(contender: str, setting: Setting, between: int, deaths: int) -> dict
             time.sleep(
                 max(began + (death * between + death / deaths) * round_ - time.monotonic(), 0)
             )
-            killed, victims = time.monotonic(), NAMES if contender == RESTART else NAMES[-1]
+            killed, victims = time.monotonic(), names if contender == RESTART else names[-1]
             for name in victims:
                 fleet.kill(name)
             time.sleep(round_)
@@ -82,9 +85,9 @@ def measure(contender: str, setting: Setting, between: int, deaths: int) -> dict
             time.sleep(max(began + (death + 1) * between * round_ - time.monotonic(), 0))
             lost = found["calm"] - _speed(fleet, setting, killed)
             found["costs"].append(lost * (time.monotonic() - killed))
-            found["returns"] += [e["seconds"] for e in fleet.events("joined", NAMES[-1], killed)]
+            found["returns"] += [e["seconds"] for e in fleet.events("joined", names[-1], killed)]
         found["churn"] = _speed(fleet, setting, began)
-        if contender == SITES:
+        if contender == SITES and names == NAMES:
             fleet.kill(NAMES[-1])
             _start(fleet, contender, setting.halved(), [new := f"{NAMES[-1]}2"])
             found["join"] = fleet.wait(lambda: fleet.events("joined", new))[0]["seconds"]
