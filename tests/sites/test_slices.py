@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from hsgd import Level, MismatchError, SyncError, TopK
 from hsgd.cli.main import main
 from hsgd.comm.store import frames
 from hsgd.comm.store.bucket import ObjectBucket
-from hsgd.comm.store.documents import Contribution, Stream
+from hsgd.comm.store.documents import Contribution, Slice, Stream
 from hsgd.comm.store.slicing import assign
 from hsgd.rules.spectrum import flatten_
 from hsgd.sites import uplink
@@ -176,16 +177,19 @@ def test_a_damaged_stretch_of_a_part_stays_out_of_the_mean(tmp_path, monkeypatch
 
 
 def test_slices_go_by_the_links_speeds():
-    def shares(*speeds):
+    def shares(*speeds, before=()):
         stream = Stream("data/0/a", 2**20, 512, 2**20)
         common = {"token": "", "kind": "change", "weight": 1.0, "streams": [stream]}
         parts = [
             Contribution(site=f"s{at}", upload_speed=e, **common) for at, e in enumerate(speeds)
         ]
-        return {each.holder: each.weight for each in assign(parts)}
+        last = SimpleNamespace(slices=[Slice(f"s{at}", e) for at, e in enumerate(before)])
+        return {each.holder: each.weight for each in assign(parts, last)}
 
     assert shares(1e6, 0.9e6, 0.8e6) == shares(0, 0, 0) == {"s0": 8, "s1": 8, "s2": 8}
     assert shares(1e6, 0.5e6, 0.25e6, 1e4) == {"s0": 8, "s1": 4, "s2": 2}
+    assert shares(1e6, 5e5, 1e6, before=(8, 8, 8)) == {"s0": 8, "s1": 8, "s2": 8}
+    assert shares(1e6, 2e5, 1e6, before=(8, 8, 8)) == {"s0": 8, "s1": 2, "s2": 8}
     assert shares(0, 5e5, 0) == {"s0": 8, "s1": 2, "s2": 8}
 
 

@@ -58,7 +58,7 @@ def speed(quick: bool, out: Path) -> list[str]:
 
 
 def many(quick: bool, out: Path) -> list[str]:
-    """The same deaths among 16 sites. Model and links are a quarter as large, to spare the cores."""
+    """The same deaths among 16 sites, with a quarter of the model and of the links' speed."""
     count, course = (4, (8, 1)) if quick else (16, (_BETWEEN_DEATHS, 2))
     values, step, period, grace = (2**16, 0.05, 30, 1.0) if quick else (2**20, 0.1, 40, 4.0)
 

@@ -433,7 +433,7 @@ class Closing:
         if len(parts) <= 2 and not pieces_differ:
             return []
         if self._peers.is_gone(COMBINER, TAKE_OVER * self._terms.grace):
-            return slicing.assign(parts)
+            return slicing.assign(parts, self._last)
         return [Slice(COMBINER, 1, self._peers.heartbeats([COMBINER])[COMBINER].flattens)]
 
     def _situation(self, kind: str) -> str:

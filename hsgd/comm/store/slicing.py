@@ -36,11 +36,11 @@ class SlicedMean(Protocol):
         """Fetch the files that are needed and there, and list those that are not there yet."""
 
 
-def assign(parts: Sequence[Contribution]) -> list[Slice]:
+def assign(parts: Sequence[Contribution], last: Record | None = None) -> list[Slice]:
     """Share a round's mean out among its sites, by the speed of their links.
 
-    Weights are powers of two, so that the slices seldom move. Each holder keeps the error feedback
-    of its own, and starts that afresh when they do.
+    The ``last`` round's slices stay while they about fit. Moving them wastes a draft, and each
+    holder's error feedback.
     """
     # A link that was too quick to be timed counts as the best one.
     best = max(part.upload_speed or part.size / TOO_QUICK_TO_TIME for part in parts)
@@ -49,7 +49,12 @@ def assign(parts: Sequence[Contribution]) -> list[Slice]:
     count = max(sum(part.size for part in parts) // _LEAST_FETCHED, 1)
     # The first by name leads the round, and so is the last to be given more work.
     chosen = sorted(weights, key=lambda site: (weights[site], site))[-count:]
-    return [Slice(site, weights[site]) for site in sorted(chosen) if weights[site]]
+    new = {site: weights[site] for site in sorted(chosen) if weights[site]}
+    old = {each.holder: each.weight for each in last.slices} if last else {}
+    fits = len(old) == len(new) and all(
+        own / 2 <= weights.get(site, 0) <= 2 * own for site, own in old.items()
+    )
+    return [Slice(site, weight) for site, weight in (old if fits else new).items()]
 
 
 def complete(
