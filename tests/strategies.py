@@ -56,7 +56,9 @@ def trees_with_options(draw, **limits):
         inner = [(members[0], period) for members, period in tree[at - 1]] if at else []
         halves = all(p // 2 % q == 0 for members, p in level for j, q in inner if j in members)
         fragments = 2 if halves and draw(st.booleans()) else 1
-        overlap = draw(st.integers(0, min(period for _, period in level) // fragments - 1))
+        # Only the last level's rounds may overlap each other.
+        longest = min(period for _, period in level) // (fragments if at < len(tree) - 1 else 1)
+        overlap = draw(st.integers(0, longest - 1))
         chosen |= {"fragments": fragments, "overlap_steps": overlap}
         fitting = {
             "flat": "outer" in chosen,

@@ -8,7 +8,7 @@ there can a round be missed, and so only that kind can also ``catch_up``.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -189,7 +189,7 @@ class ElasticExchange(Exchange, Protocol):
 
     @property
     def steps(self) -> int:
-        """The run's count of steps after the last round that was reported or caught up on."""
+        """The run's count after the last round that was heard, plus the turns still in flight."""
 
     @property
     def is_paused(self) -> bool:
@@ -211,10 +211,25 @@ class ElasticExchange(Exchange, Protocol):
     def turn_length(self, interval: int) -> int:
         """Choose the steps until the next round, where the levels say ``interval``. Local."""
 
-    def end_turn(self, interval: int) -> bool:
-        """Set this turn's work aside for the round that is about to open. Local.
+    def end_turn(self, interval: int, step: int, length: int) -> bool:
+        """Set a turn of this ``length`` aside for the round that opens after ``step``. Local.
 
         False if the others have done that work meanwhile, so that the job must take the anchor.
+        """
+
+    def send_ahead(
+        self,
+        step: int,
+        fragment: int,
+        coded: Iterable[tuple[ChunkAssignment, Tensor]],
+        buffers: Mapping[str, Tensor],
+    ) -> None:
+        """Send a round's chunks while an earlier round is still at work. Local."""
+
+    def hear(self, in_flight: int) -> bool:
+        """Take in the rounds that have landed, which are all but so many of the newest. Local.
+
+        False if those cannot count: the job has missed a round, or the owner has halted it.
         """
 
     def forget_work(self, reason: str | None) -> None:
@@ -239,7 +254,7 @@ class ElasticExchange(Exchange, Protocol):
         """Tell the others not to wait for this job until it has caught up."""
 
     def reports(self) -> Iterator[Report]:
-        """Give, once, a report of each round that the anchor has taken. Local."""
+        """Give, once, a report of each round that has been heard or caught up on. Local."""
 
     def traffic(self, inside: LevelTraffic) -> LevelTraffic:
         """Add what this rank has sent to other jobs to the level's traffic in the job. Local."""

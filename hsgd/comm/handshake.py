@@ -28,6 +28,7 @@ class Operation(enum.IntEnum):
     GUESSING = 13
     CATCHING_UP = 14
     PAUSING = 15
+    SENDING_AHEAD = 16
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

@@ -74,6 +74,7 @@ class SiteComparison(Observer):
             self._send(self.round)
         # A round that overlaps has only begun, and so has not been heard.
         round_ = self._heard + bool(self._run.hierarchy.levels[-1].overlap_steps)
+        round_ += len(self._standing.tally.queued)
         # Gaps are powers of two, so that sites with other periods still share some rounds.
         gap = max(min(self._every // self._run.hierarchy.everyone.interval, round_), 1)
         self.round = None if round_ % 2 ** (gap.bit_length() - 1) else round_

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -219,7 +220,7 @@ class Engine(RoundScheduler):
         elastic = self.context.elastic
         if elastic is not None:  # Other jobs go on without this one, so its round is cut short.
             elastic.leave()
-        for flight in self.state.in_flight.values() if self.state else ():
+        for flight in itertools.chain(*self.state.in_flight.values()) if self.state else ():
             with contextlib.suppress(SyncError):
                 flight.wait()
         self.comm.close()

@@ -7,13 +7,13 @@ that its outcome cannot depend on timing, and leaves in that copy the move to it
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import ChunkTask
+from hsgd.comm.base import ChunkAssignment, ChunkTask
 from hsgd.comm.exchange import ChunkContext, Reduction
 from hsgd.engine import aggregation, eager, tasks
 from hsgd.engine.drift_sync import DriftSync
@@ -92,21 +92,19 @@ class FragmentSync:
                 self._copy[:, chunks[at].part] = 0
 
     def encode(self, chunk: ChunkContext) -> Tensor | None:
-        fragment, senders = self.fragment, self._contributors.local
-        if not chunk.assignment.holds or not len(senders):
+        if not chunk.assignment.holds or not len(self._contributors.local):
             return None
-        wire, residuals = fragment.chain.feedback.update(
-            fragment.codings[chunk.at],
-            self._read(chunk, fragment.span.dtype),
-            fragment.held[chunk.at],
-            anchor=fragment.anchor_at(chunk.at),
-            senders=senders,
-            frozen=self._frozen.get(chunk.at, ()),
-            empty=chunk.empty,
-        )
-        if self._state.level.residual_in_model:
-            self._left_in_model[chunk.at] = residuals
-        return wire
+        return self._coded(chunk.at, self._read(chunk, self.fragment.span.dtype), empty=chunk.empty)
+
+    def coded_ahead(self, summary: ParameterSummary) -> Iterator[tuple[ChunkAssignment, Tensor]]:
+        """Do as ``encode`` for each chunk, before an overlapped round of one child has begun."""
+        fragment, chunks = self.fragment, self.fragment.plan.assignments
+        assert self._copy is not None
+        self._contributors = self._state.contributors([0])
+        self._frozen = fragment.span.parts_of(set(summary.frozen), chunks)
+        for at, chunk in enumerate(chunks):
+            if chunk.holds:
+                yield chunk, self._coded(at, self._copy[:, chunk.start : chunk.stop])
 
     def reducer(self, chunk: ChunkContext) -> Coding:
         return self.fragment.codings[chunk.at]
@@ -143,6 +141,21 @@ class FragmentSync:
         if self._copy is None:
             return None
         return _in_blocks(self._copy), None if gains is None else _in_blocks(gains)
+
+    def _coded(self, at: int, values: Tensor, **room: Any) -> Tensor:
+        fragment = self.fragment
+        wire, residuals = fragment.chain.feedback.update(
+            fragment.codings[at],
+            values,
+            fragment.held[at],
+            anchor=fragment.anchor_at(at),
+            senders=self._contributors.local,
+            frozen=self._frozen.get(at, ()),
+            **room,
+        )
+        if self._state.level.residual_in_model:
+            self._left_in_model[at] = residuals
+        return wire
 
     def _from_changes(
         self, reduction: Reduction, frozen: Mapping[int, Sequence[slice]], chunk: ChunkContext

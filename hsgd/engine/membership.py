@@ -102,8 +102,8 @@ def skip_to_round(scheduler: RoundScheduler, may_chase: bool) -> None:
 def end_turn(scheduler: RoundScheduler) -> None:
     """Hand the turn's work to the round that is about to open."""
     exchange, state = _parts_of(scheduler)
-    scheduler.turn.began = scheduler.clock
-    if not exchange.end_turn(state.last.group.interval):
+    length, scheduler.turn.began = scheduler.clock - scheduler.turn.began, scheduler.clock
+    if not exchange.end_turn(state.last.group.interval, scheduler.clock, length):
         _drop_work(scheduler)
 
 
@@ -134,10 +134,15 @@ def catch_up(scheduler: RoundScheduler, keep_learning: bool) -> bool:
 
 
 def after_round(scheduler: RoundScheduler, may_pause: bool = True) -> None:
-    """Once no round is in flight: catch up if need be, tell the observers, and obey the owner."""
+    """Tell the observers of the rounds that have landed, catch up if need be, and obey orders."""
     exchange, state = _parts_of(scheduler)
-    if state.last.group in state.in_flight:
-        return
+    if in_flight := len(state.in_flight.get(state.last.group, ())):
+        if exchange.hear(in_flight):
+            if scheduler.hierarchy.is_pipelined:
+                _report(scheduler)
+            return
+        scheduler.land(None)
+    exchange.hear(0)
     if exchange.position.behind:
         catch_up(scheduler, keep_learning=True)
     _report(scheduler)
@@ -188,8 +193,8 @@ def away(scheduler: RoundScheduler) -> Iterator[None]:
 def saved_position(scheduler: RoundScheduler) -> dict[str, Any]:
     """Say where the job stands, for a state dict. Local."""
     exchange, state = _parts_of(scheduler)
-    for flight in state.in_flight.values():  # Its end moves the position.
-        flight.wait()
+    for group in state.in_flight:  # A round's end moves the position.
+        state.await_rounds(group)
     own = {"offset": scheduler.offset, "work": exchange.saved_work(), **asdict(scheduler.turn)}
     return {_POSITION_KEY: exchange.position._asdict() | own}
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hsgd.comm.exchange import Outgoing
-from hsgd.comm.handshake import Header, Participants
+from hsgd.comm.handshake import Header, Operation, Participants
 from hsgd.comm.job_exchange import IN_JOB
 from hsgd.engine import aggregation, eager, tasks
 from hsgd.engine.context import Context
@@ -116,6 +116,22 @@ class Round:
         elif land_deferred is None:
             self._open()
 
+    def start(self, after: Callable[[], object] | None) -> Callable[[], Outcome]:
+        """Hold an overlapped round in a thread, ``after`` the group's last one has been held.
+
+        Across sites, its part is coded and sent meanwhile. Return the call that waits for it.
+        """
+        sends_ahead = after is not None and self._can_send_ahead()
+
+        def run() -> Outcome:
+            if sends_ahead:
+                self._send_ahead()
+            if after is not None:
+                after()
+            return self.run()
+
+        return self.comm.start(run)
+
     def run(self, writes: bool = True) -> Outcome:
         """Hold the round. In a plain one, a member that ``writes`` nothing only contributes."""
         outcome, groups = self.outcome, self._groups
@@ -141,6 +157,22 @@ class Round:
             if not self._state or any(slot in each.span.tensors for each in self._fragments)
         ]
         return outcome
+
+    def _can_send_ahead(self) -> bool:
+        """Coding moves the residuals, so the job must know that the round will go ahead."""
+        if self._state is None or not self._state.is_elastic:
+            return False
+        header = self._header._replace(operation=Operation.SENDING_AHEAD)
+        found = self._context.comm.handshake(self._groups, header)
+        is_usual = not (found.finished_after or found.nonfinite or self._away())
+        return is_usual and found.same_parameters and found.same_anchor
+
+    def _send_ahead(self) -> None:
+        state, exchange, (sync,) = self._state, self._context.elastic, self._syncs
+        assert state is not None and exchange is not None
+        with torch.inference_mode(False), torch.no_grad():
+            coded = sync.coded_ahead(self._summary)
+            exchange.send_ahead(self.outcome.step, sync.index, coded, self._agreed_extras(state))
 
     def _goes_ahead(self, participants: Participants) -> bool:
         """Decide, alike on all members, whether to go on. If not, the outcome says why."""
@@ -224,9 +256,9 @@ class Round:
 
     def _open(self) -> None:
         if (state := self._state) is not None:
-            outcome = self.outcome
+            outcome, keeps = self.outcome, not self._context.comm.hierarchy.is_pipelined
             self._syncs = [
-                FragmentSync(state, index, outcome.step, outcome.overlapped, keep_room=not at)
+                FragmentSync(state, index, outcome.step, outcome.overlapped, keeps and not at)
                 for at, index in enumerate(outcome.fragments)
             ]
             self._extras, self._has_moments = self._read_extras(state)

@@ -285,6 +285,9 @@ class RoundScheduler:
             membership.skip_to_round(self, may_chase=is_training)
         self.at_common_point = False
         self.land(self.clock, finished_after)
+        state = self.state
+        if state and state.in_flight and any(map(state.is_full, self._due_after(self.clock))):
+            self.land(None, finished_after)
         self._follow_membership()
         if self.has_ended or not (groups := self._due_after(self.clock)):
             return None
@@ -374,7 +377,7 @@ class RoundScheduler:
         if outcomes:
             self.state.follow_model(groups[0].level, {w for g in groups for w in g.workers})
         elif header.finished_after is not None:
-            outcomes = [self.state.in_flight[groups[0]].wait()]
+            outcomes = [self.state.in_flight[groups[0]][-1].wait()]
         return outcomes[0].all_finished_after if outcomes else None
 
     def _announced(self, header: Header) -> Header:

@@ -43,7 +43,7 @@ class RuleState:
     move too. The first anchor is the model at the first step, so weights may be loaded until then.
 
     Attributes:
-        in_flight: the overlapped rounds that have begun and not landed.
+        in_flight: by group, the overlapped rounds that have begun and not landed, oldest first.
         deferred: those that a worker which is out of data has yet to land; see ``land``.
         counts: how many parameters there were at construction, and after each addition.
         started: whether the anchors have been set.
@@ -61,7 +61,7 @@ class RuleState:
             for level in context.levels_with_state(hierarchy)
             for group in hierarchy.groups_with(workers, level)
         }
-        self.in_flight: dict[Group, InFlight] = {}
+        self.in_flight: dict[Group, list[InFlight]] = {}
         self.deferred: list[tuple[Group, InFlight]] = []
         self.counts: list[int] = []
         self.started = self.restored = False
@@ -106,14 +106,13 @@ class RuleState:
         for group, state in retimed.items():
             before = self.groups[group].level
             if any(getattr(state.level, name) != getattr(before, name) for name in computed):
-                if group in self.in_flight:  # It is still decoding.
-                    self.in_flight[group].wait()
+                self.await_rounds(group)  # They are still decoding.
                 for fragment in state.fragments:
                     fragment.recode(state.level)
-        flights = ((retimed[group].group, flight) for group, flight in self.in_flight.items())
+        renamed = ((retimed[group].group, flights) for group, flights in self.in_flight.items())
         self.in_flight = {
-            group: InFlight(min(flight.lands_after, step + group.interval), flight.wait)
-            for group, flight in flights
+            group: [InFlight(min(e.lands_after, step + group.interval), e.wait) for e in flights]
+            for group, flights in renamed
         }
         self.hierarchy, self.groups = hierarchy, {state.group: state for state in retimed.values()}
 
@@ -204,22 +203,36 @@ class RuleState:
                 continue
             if opened.moved:
                 self.follow_model(group.level, group.workers)
-            wait = opened.comm.start(opened.run)
+            earlier = self.in_flight.get(group, [])
+            wait = opened.start(after=earlier[-1].wait if earlier else None)
+            lands_after = header.step + state.level.overlap_steps
+            self.in_flight[group] = [*earlier, InFlight(lands_after, wait)]
             if finished:  # There is nothing to do meanwhile.
                 wait()
-            self.in_flight[group] = InFlight(header.step + state.level.overlap_steps, wait)
         return outcomes
 
+    def await_rounds(self, group: Group) -> None:
+        """Wait until none of this group's rounds is at work, though they have yet to land."""
+        for flight in self.in_flight.get(group, ()):
+            flight.wait()
+
+    def is_full(self, group: Group) -> bool:
+        """Whether a round must land before this group can begin another, as after a load."""
+        is_pipelined = group == self.hierarchy.everyone and self.hierarchy.is_pipelined
+        return len(self.in_flight.get(group, ())) >= (group.fragments if is_pipelined else 1)
+
     def lands_by(self, step: int | None) -> list[Group]:
-        """List the groups whose rounds land by ``step``, or all that are in flight.
+        """List the group of each round that lands by ``step``, or of all that are in flight.
 
         They come in the order of a worker that has taken every step, and innermost first.
         """
-        flights = self.in_flight
-        if step is None:
-            return sorted(flights, key=lambda group: group.level)
-        due = (group for group, flight in flights.items() if flight.lands_after <= step)
-        return sorted(due, key=lambda group: (flights[group].lands_after, group.level))
+        due = (
+            (0 if step is None else flight.lands_after, group.level, group)
+            for group, flights in self.in_flight.items()
+            for flight in flights
+            if step is None or flight.lands_after <= step
+        )
+        return [group for *_, group in sorted(due, key=lambda each: each[:2])]
 
     def land(
         self, step: int | None, finished_after: int | None = None
@@ -229,9 +242,16 @@ class RuleState:
         One that is due after the last step of all must not land, or ``finish()`` would move the
         mean. A worker that is out of data learns of that step later, and so defers its landings.
         """
-        for group in self.lands_by(step):
-            flight = self.in_flight.pop(group)
+        due = self.lands_by(step)
+        while due:
+            flight = self.in_flight[group := due.pop(0)].pop(0)
+            if not (later := self.in_flight[group]):
+                del self.in_flight[group]
             share(self.groups[group], outcome := flight.wait())
+            if outcome.nonfinite or outcome.summary:
+                # The later rounds began with the same fault, and must not land after its cure.
+                self.await_rounds(group)
+                due += [group] * (len(later) - due.count(group))
             if finished_after is not None and flight.lands_after > finished_after and outcome.moves:
                 self.deferred.append((group, flight))
             else:
@@ -251,7 +271,8 @@ class RuleState:
         """Wait for the overlapped rounds, so that peers can finish theirs, and land none."""
         self.deferred.clear()
         while self.in_flight:
-            self.in_flight.popitem()[1].wait()
+            for flight in self.in_flight.popitem()[1]:
+                flight.wait()
 
     def apply(self, group: Group, outcome: Outcome) -> None:
         """Add an outcome's moves to the members, and to their inner levels' anchors."""
@@ -259,8 +280,7 @@ class RuleState:
         self.context.refresh()
         land(state, outcome)
         for inner in self._inside(group.level, group.workers):
-            if inner.group in self.in_flight:  # It is still writing its anchor.
-                self.in_flight[inner.group].wait()
+            self.await_rounds(inner.group)  # It may still be writing its anchor.
             for at, moves in zip(outcome.fragments, outcome.moves, strict=False):
                 move = state.of_member(moves, inner.members.rows[0]).flatten(1)
                 for fragment in inner.fragments:

@@ -1,6 +1,7 @@
 """The rules' part of a state dict: plain containers, numbers and tensors.
 
 Version 2 names the number of ``chunks`` that each fragment is cut into. ``migration`` reads 1.
+A group's oldest round in flight is stored in its entry, and any others under "later".
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ def saved_form(state: RuleState | None, step: int) -> dict[str, Any] | None:
     if state is None:
         return None
     state.grow(step)
-    flights = {group: (own.lands_after, own.wait()) for group, own in state.in_flight.items()}
+    flights = {group: [*map(_stored_flight, own)] for group, own in state.in_flight.items()}
+    none = {"lands_after": None, "in_flight": None}
     unknown = state.expected is None and state.started
     return {
         "version": VERSION,
@@ -36,8 +38,8 @@ def saved_form(state: RuleState | None, step: int) -> dict[str, Any] | None:
         "groups": [
             {
                 "fragments": [fragment.state_dict() for fragment in kept.fragments],
-                "lands_after": flights[group][0] if group in flights else None,
-                "in_flight": _stored_outcome(flights[group][1]) if group in flights else None,
+                **flights.get(group, [none])[0],
+                "later": flights.get(group, [])[1:],
             }
             for group, kept in state.groups.items()
         ],
@@ -87,17 +89,18 @@ def restore(state: RuleState, saved: dict[str, Any]) -> None:
         entry = rules_from_version_1(kept, entry) if saved["version"] == 1 else entry
         for fragment, own in zip(kept.fragments, entry["fragments"], strict=True):
             fragment.load_state_dict(own)
-        if entry["in_flight"] is not None:
-            fields = tree_map_only(Tensor, lambda t: t.to(device, copy=True), entry["in_flight"])
+        for own in (entry, *entry.get("later", ())) if entry["in_flight"] is not None else ():
+            fields = tree_map_only(Tensor, lambda t: t.to(device, copy=True), own["in_flight"])
             fields["summary"] = fields.pop("census", None)
-            state.in_flight[group] = _arrived(entry["lands_after"], Outcome(**fields))
+            flight = _arrived(own["lands_after"], Outcome(**fields))
+            state.in_flight.setdefault(group, []).append(flight)
     state.note_loaded()
 
 
-def _stored_outcome(outcome: Outcome) -> dict[str, Any]:
-    fields = dict(vars(outcome))
+def _stored_flight(flight: InFlight) -> dict[str, Any]:
+    fields = dict(vars(flight.wait()))
     fields["census"] = fields.pop("summary")  # That is its stored name.
-    return fields
+    return {"lands_after": flight.lands_after, "in_flight": fields}
 
 
 def _arrived(lands_after: int, outcome: Outcome) -> InFlight:

@@ -21,6 +21,8 @@ def extra_models(network: Network, levels: Sequence[Level]) -> float:
         total += (level.compress is not None and children > 2) / group
         # A round's copy, its guess, and a gradient that waits to be flattened.
         passing = bool(level.overlap_steps) * (1 + level.correct_drift) + level.eager
+        if isinstance(level.period, int):  # Several fragments may be in flight.
+            passing *= level.overlap_steps * level.fragments // level.period + 1
         total += (passing + held * (level.eager or is_slow_link_plan(level))) / level.fragments
         child = group
     return total

@@ -61,6 +61,7 @@ class Hierarchy:
         object.__setattr__(self, "groups", groups)
         object.__setattr__(self, "_membership", tuple(_by_worker(each) for each in groups))
         self._check_nesting()
+        self._check_overlaps()
 
     @property
     def everyone(self) -> Group:
@@ -71,6 +72,11 @@ class Hierarchy:
     def overlapping(self) -> list[int]:
         """The levels whose rounds overlap with training."""
         return [at for at, level in enumerate(self.levels) if level.overlap_steps]
+
+    @property
+    def is_pipelined(self) -> bool:
+        """Whether the last level begins a fragment's round before the one before has landed."""
+        return self.levels[-1].overlap_steps >= self.everyone.interval
 
     def groups_with(self, workers: range, level: int) -> tuple[Group, ...]:
         """The groups of ``level`` that hold one worker, or all."""
@@ -165,6 +171,14 @@ class Hierarchy:
                 f"of the {self.workers} workers once ({found})"
             )
         return level.groups
+
+    def _check_overlaps(self) -> None:
+        for group in (group for level in self.groups[:-1] for group in level):
+            if (late := self.levels[group.level].overlap_steps) >= group.interval:
+                raise ValueError(
+                    f"overlap_steps={late} must be less than the period {group.period} / "
+                    f"{group.fragments} fragments: only the last level may have several in flight"
+                )
 
     def _check_nesting(self) -> None:
         if len(self.groups[-1]) > 1:

@@ -61,7 +61,8 @@ class Level:
         outer_optimizer: builds a torch optimizer from parameters. It steps the level's anchor, the
             result of its last round, with the gradient (anchor - mean), as in DiLoCo
             (arXiv 2311.08105). ``"flat"`` stands for ``FlatSpectrum()``.
-        overlap_steps: train on during a round, and land it this many steps later.
+        overlap_steps: train on during a round, and land it this many steps later. On the last
+            level, that may be after the next ``fragments`` have begun theirs.
         average_state_every: also average the inner optimizer's moments, in every so many rounds.
         fragments: cut the model into parts that take turns, one every ``period / fragments``
             steps, as in Streaming DiLoCo (arXiv 2501.18512).
@@ -208,11 +209,10 @@ class Level:
     def _check_timing(self, period: int) -> None:
         if period % self.fragments:
             raise ValueError(f"fragments={self.fragments} must divide the period {period}")
-        if self.overlap_steps >= period // self.fragments:
-            turns = f" / {self.fragments} fragments" if self.fragments > 1 else ""
+        if self.overlap_steps >= period:
             raise ValueError(
-                f"overlap_steps={self.overlap_steps} must be less than the period {period}{turns}: "
-                "a round must land before the next begins"
+                f"overlap_steps={self.overlap_steps} must be less than the period {period}: "
+                "a fragment's round must land before its next begins"
             )
 
 

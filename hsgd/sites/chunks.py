@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
-from hsgd.comm.base import ChunkTask, at_once
+from hsgd.comm.base import ChunkAssignment, ChunkTask, at_once
 from hsgd.comm.exchange import Change, ChunkContext, Sender
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.sites.format import Stretch, padded, stretches_of
@@ -15,11 +15,22 @@ from hsgd.sites.own_part import OwnPart
 from hsgd.sites.state import SharedState, write_change
 
 
-def write_changes(shared: SharedState, sender: Sender, part: OwnPart) -> None:
-    """Code the chunks that this rank holds, one at a time, into its part."""
+def coded_by(sender: Sender) -> Iterator[tuple[ChunkAssignment, Tensor]]:
+    """Code the chunks that this rank holds, one at a time."""
     for chunk in sender.chunks:
         if (wire := sender.encode(chunk)) is not None:
-            part.write(_stretch_of(shared, sender, chunk).box, wire)
+            yield chunk.assignment, wire
+
+
+def write_changes(
+    shared: SharedState,
+    fragment: int,
+    coded: Iterable[tuple[ChunkAssignment, Tensor]],
+    part: OwnPart,
+) -> None:
+    """Write a fragment's coded chunks into this rank's part."""
+    for chunk, wire in coded:
+        part.write(_stretch_of(shared, fragment, chunk).box, wire)
 
 
 def write_model(shared: SharedState, model: Sequence[Tensor], part: OwnPart) -> None:
@@ -43,7 +54,7 @@ def by_chunk(
 
     def change(sender: Sender, chunk: ChunkContext) -> ChunkTask[Change]:
         def write(out: Tensor, onto: bool) -> Tensor:
-            own = values(_stretch_of(shared, sender, chunk))
+            own = values(_stretch_of(shared, sender.index, chunk.assignment))
             return write_change(own.view(1, -1).to(out.device), out, onto)
 
         return at_once(write)
@@ -51,9 +62,9 @@ def by_chunk(
     return change
 
 
-def _stretch_of(shared: SharedState, sender: Sender, chunk: ChunkContext) -> Stretch:
+def _stretch_of(shared: SharedState, fragment: int, chunk: ChunkAssignment) -> Stretch:
     """Find the values that a chunk holds. The rest of it is padding."""
-    starts = shared.chains[sender.index].span.starts
-    position = bisect.bisect_right(starts, chunk.assignment.start) - 1
-    box, start = shared.boxes[sender.index][position], chunk.assignment.start - starts[position]
-    return Stretch(box, start, min(start + chunk.form.size, box.size))
+    starts = shared.chains[fragment].span.starts
+    position = bisect.bisect_right(starts, chunk.start) - 1
+    box, first = shared.boxes[fragment][position], starts[position]
+    return Stretch(box, chunk.start - first, min(chunk.stop - first, box.size))

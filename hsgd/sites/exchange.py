@@ -7,27 +7,25 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import Communicator
+from hsgd.comm.base import ChunkAssignment, Communicator
 from hsgd.comm.exchange import (
     CaughtUp,
     Outgoing,
     Position,
     Reduction,
     Report,
-    Sender,
 )
 from hsgd.comm.handshake import Header, Participants
 from hsgd.comm.job_exchange import IN_JOB
 from hsgd.comm.store.documents import (
     Contribution,
-    Kind,
     Record,
     next_round,
     turns_after,
@@ -37,7 +35,7 @@ from hsgd.comm.store.member import Member
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.rules.description import describe_rule
 from hsgd.schedule.hierarchy import Group
-from hsgd.sites.chunks import by_chunk, write_changes, write_model
+from hsgd.sites.chunks import by_chunk, coded_by, write_changes, write_model
 from hsgd.sites.following import follow_history
 from hsgd.sites.format import Stretch, frozen_in
 from hsgd.sites.lengths import measure
@@ -49,10 +47,32 @@ from hsgd.sites.standing import Standing, report_of
 from hsgd.sites.state import SharedState
 from hsgd.sites.tally import Work
 from hsgd.sites.tensor_index import TensorIndex
-from hsgd.sites.tensor_io import Item, ShardBox
+from hsgd.sites.tensor_io import Item
 from hsgd.sites.transfer import Precedent, Transfer
 
 _log = logging.getLogger("hsgd")
+
+
+@dataclass
+class _Flight:
+    """One of this site's rounds, from the end of its turn until the training thread has heard it.
+
+    Attributes:
+        step: the job's clock as it opened, after a turn of this ``length``.
+        round: the number that it will have, and ``turns`` how many turns will lie before it.
+        offer: its contribution, but for what depends on the tensors.
+        transfer: its part, if that was sent ahead.
+        record: once the anchor has taken its result; or else it ``is_missed``, or was called off.
+    """
+
+    step: int
+    length: int
+    round: int
+    turns: int
+    offer: Contribution
+    transfer: Transfer | None = None
+    record: Record | None = None
+    is_missed: bool = False
 
 
 class StoreExchange:
@@ -78,9 +98,12 @@ class StoreExchange:
         self.last: Record | None = None
         self.has_state = False
         self._behind: Literal["late", "lost"] | None = None
-        # The record between reduce and commit, and those that the training thread has yet to hear.
-        self._pending: Record | None = None
-        self._unheard: deque[Record] = deque()
+        # Oldest first. Only the training thread adds and removes any.
+        self._flights: list[_Flight] = []
+        # Those of missed rounds, which the next record will count unless the run has moved on.
+        self._missed_steps = 0
+        # The round between reduce and commit, and its record.
+        self._pending: tuple[_Flight, Record] | None = None
         self._reports: deque[Report] = deque(maxlen=256)
         # The steps by which this site's busiest worker is ahead of this rank in the present turn.
         self._more_steps = 0
@@ -94,7 +117,7 @@ class StoreExchange:
 
     @property
     def steps(self) -> int:
-        return self.standing.steps
+        return self.standing.steps + self._missed_steps + sum(e.length for e in self._flights)
 
     @property
     def is_paused(self) -> bool:
@@ -123,20 +146,40 @@ class StoreExchange:
     def turn_length(self, interval: int) -> int:
         return self.standing.pacer.turn_length(interval)
 
-    def end_turn(self, interval: int) -> bool:
-        if repeated := self.standing.repeated_samples():
-            self.standing.forget(repeated)
-        self.standing.end_turn(interval)
+    def end_turn(self, interval: int, step: int, length: int) -> bool:
+        flights = self._flights
+        # While rounds are in flight, it is for the leader to refuse samples that are repeated.
+        if repeated := None if flights else self.standing.repeated_samples():
+            self.forget_work(repeated)
+        round_ = flights[-1].round + 1 if flights else next_round(self.last)
+        turns = flights[-1].turns + 1 if flights else turns_after(self.last)
+        count = len(self.shared.chains)
+        offer = self.standing.end_turn(interval, turns % count, [e.turns % count for e in flights])
+        self._flights = [*flights, _Flight(step, length, round_, turns, offer)]
         return not repeated
 
+    def hear(self, in_flight: int) -> bool:
+        may_go_on = True
+        while len(self._flights) > in_flight:
+            flight, *self._flights = self._flights
+            if flight.record is not None:
+                self._hear(flight.record)
+            self._missed_steps += flight.length * flight.is_missed
+            self.standing.tally.offer()
+            may_go_on &= not (flight.is_missed or self.is_paused or self.must_leave)
+        return may_go_on
+
     def forget_work(self, reason: str | None) -> None:
+        self._missed_steps = 0
         self.standing.forget(reason)
 
     def saved_work(self) -> dict[str, Any]:
-        return self.standing.saved([(e, self.shared.fragment_of(e)) for e in self._unheard])
+        count = len(self.shared.chains)
+        return self.standing.saved([(e.record, e.turns % count) for e in self._flights])
 
     def load_work(self, saved: dict[str, Any] | None, steps: int) -> None:
-        self._hear()
+        self.hear(0)
+        self._missed_steps = 0
         self.standing.load(saved, steps)
 
     def note_outdated(self, round_: int) -> None:
@@ -147,50 +190,63 @@ class StoreExchange:
             self.site.member.presence.note(planned_steps=steps)
 
     def turns(self, group: Group, phase: int) -> int:
-        return turns_after(self.last)
+        return self._flights[-1].turns
 
     def begin(self, comm: Communicator, groups: Sequence[Group], header: Header) -> Participants:
         participants = IN_JOB.begin(comm, groups, header)
         self._more_steps = 0
         if participants.finished_after:  # The first worker may be among those that are out of data.
-            own = self.standing.tally.turn_steps
+            own = self._flight_of(header.step).offer.turn_steps
             self._more_steps = max(comm.gather(groups[0], own)) - own
         if (most := participants.all_finished_after) is None:
             return participants
         most = self._await_the_rest(header.step, most, groups[0].interval)
         return participants._replace(all_finished_after=most)
 
+    def send_ahead(
+        self,
+        step: int,
+        fragment: int,
+        coded: Iterable[tuple[ChunkAssignment, Tensor]],
+        buffers: Mapping[str, Tensor],
+    ) -> None:
+        flight = self._flight_of(step)
+        flight.transfer = self._written(flight, fragment, coded, buffers)
+        if not self._behind:
+            with self.site.leaving_on_error(step):
+                flight.transfer.upload_here()
+
     def reduce(self, outgoing: Outgoing) -> Reduction:
-        (sender,), shared = outgoing.senders, self.shared
+        (sender,), shared, flight = outgoing.senders, self.shared, self._flight_of(outgoing.step)
         chain, boxes = shared.chains[sender.index], shared.boxes[sender.index]
         if describe_rule(chain.level, shared.chains) != self._rule:
             raise ValueError("across sites, the outer optimizer's settings may not change in a run")
         abstains, slots, fragment = not outgoing.shares, chain.span.tensors, sender.index
-        began, sample = time.monotonic(), self._sample(sender)
-        transfer = Transfer(
-            self.site, shared, self.last, fragment, self._precedents[fragment], sample
-        )
-        part, payload = transfer.part, transfer.payload
-        buffers = {
-            box: outgoing.buffers[self._buffer_keys[box.name]]
-            for box in shared.buffers_with(fragment)
-        }
-        more: dict[str, Any] = {"abstains": abstains}
+        began, coded = time.monotonic(), None if abstains else coded_by(sender)
+        transfer = flight.transfer or self._written(flight, fragment, coded, outgoing.buffers)
+        part, payload, flight.transfer = transfer.part, transfer.payload, None
+        more: dict[str, Any] = {"abstains": abstains, "round_seconds": self._round_seconds}
         more["frozen"] = [boxes[at - slots.start].name for at in outgoing.frozen if at in slots]
         if not abstains:
-            write_changes(shared, sender, part)
-            _write_buffers(part, buffers)
             more |= measure(self.site, shared, part.source, fragment, outgoing.step)
-        own = self._contribution("change", fragment, round_seconds=self._round_seconds, **more)
-        if (record := self._received(transfer.run(outgoing.step, own), own, payload)) is None:
+        own, record = self._completed(flight.offer, **more), None
+        if self._behind or flight.round != next_round(self.last):
+            # It has counted on the round before, which was missed or has come after an order.
+            self._behind = self._behind or "late"
+            payload.fetcher.stop_expecting()
+        else:
+            record = self._received(transfer.run(outgoing.step, self.last, own), own, payload)
+        if record is None:
+            flight.is_missed = True
             unsent = _nothing if abstains else lambda each: part.source.values(each, payload.device)
             return Reduction(by_chunk(shared, unsent), outgoing.frozen, (), missed=True)
+        self._pending = flight, record
         waited = max(record.lateness.values(), default=0) - record.lateness.get(self.name, 0)
         # A site that has just come has kept the others waiting for longer than the record shows.
         is_usual = self.last is not None and record.lateness.keys() <= self.last.lateness.keys()
         self._round_seconds = round(max(time.monotonic() - began - waited, 0), 3) * is_usual
-        for box, values in buffers.items():
-            values[0] = shared.buffers[box]
+        for box in shared.buffers_with(fragment):
+            outgoing.buffers[self._buffer_keys[box.name]][0] = shared.buffers[box]
         frozen_everywhere = frozen_in(record.parts)
         still = [
             slot for slot, box in zip(slots, boxes, strict=True) if box.name in frozen_everywhere
@@ -199,28 +255,24 @@ class StoreExchange:
         return Reduction(change, still, left_out=self._workers[1:], is_flat=payload.is_flat)
 
     def commit(self) -> None:
-        record, self._pending = self._pending, None
-        if record is not None:
-            if (fragment := self.shared.fragment_of(record)) is not None:
-                self.shared.after_outer_step(fragment)
-            self._advance(record)
-            if self.name in record.writers:
-                write_share(self.site, self.shared, record)
+        if self._pending is not None:
+            (flight, record), self._pending = self._pending, None
+            self.shared.after_outer_step(flight.turns % len(self.shared.chains))
+            self._commit(record)
+            flight.record = record
 
     def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
         shared = self.shared
-        transfer = Transfer(self.site, shared, self.last, None, Precedent())
+        transfer = Transfer(self.site, shared, next_round(self.last), None, Precedent())
         write_model(shared, model, transfer.part)
-        _write_buffers(
-            transfer.part, {b: buffers[self._buffer_keys[b.name]] for b in shared.buffers}
-        )
+        self._write_buffers(transfer.part, None, buffers)
         lengths = measure(self.site, shared, transfer.part.source, None, step)
-        own = self._contribution("model", None, **lengths)
-        if self._received(transfer.run(step, own), own, transfer.payload) is None:
-            return False
-        self.commit()
-        self._hear()
-        return True
+        own = self._completed(self.standing.contribution("model", None), **lengths)
+        record = self._received(transfer.run(step, self.last, own), own, transfer.payload)
+        if record is not None:
+            self._commit(record)
+            self._hear(record)
+        return record is not None
 
     def is_overtaken(self, step: int) -> bool:
         read = functools.partial(
@@ -230,7 +282,7 @@ class StoreExchange:
 
     def catch_up(self, group: Group, step: int, keep_learning: bool) -> CaughtUp:
         standing, was_lost = self.standing, self._behind == "lost"
-        self._hear()
+        self.hear(0)
         # A job that has just been started has no optimizer state yet that a round could spoil.
         since = next_round(self.last) if standing.catch_ups else None
         since, self._loaded_round = (
@@ -242,7 +294,7 @@ class StoreExchange:
         passed = follow_history(self.site, self.shared, self.last, self.has_state, step)
         for record in passed:
             self._advance(record)
-        self._hear()
+            self._hear(record)
         if self._behind and any(record.parts for record in passed):
             standing.tally.turn_steps = 0  # The run's own rounds have moved the clock past it.
         self._behind, self.has_state, self._has_left_the_pause = None, True, False
@@ -258,7 +310,7 @@ class StoreExchange:
             step, look, tuple[bool, float, bool]
         )
         if spoilt := since is not None and standing.spoilt_since(since):
-            standing.forget(spoilt)
+            self.forget_work(spoilt)
             return "restart"
         reason = None
         if standing.control.stopped:
@@ -272,7 +324,7 @@ class StoreExchange:
             reason = standing.after_missing(step_seconds, was_frozen)
         if keep_learning and not reason:
             return "keep"
-        standing.forget(reason)
+        self.forget_work(reason)
         return "drop"
 
     def wait_while_paused(self, step: int, is_interrupted: Callable[[], bool]) -> bool:
@@ -291,7 +343,6 @@ class StoreExchange:
         self.site.run(step, lambda member: member.presence.announce(state="paused"), None)
 
     def reports(self) -> Iterator[Report]:
-        self._hear()
         while self._reports:
             yield self._reports.popleft()
 
@@ -311,27 +362,53 @@ class StoreExchange:
         Sites may have other periods, so they compare their progress in turns.
         """
         due = turns_after(self.last) + 1
-        done = self._contribution("done", None, progress=max(due - (step - most) / interval, 0))
+        progress = max(due - (step - most) / interval, 0)
+        done = self._completed(self.standing.contribution("done", None), progress=progress)
         furthest = self.site.run(step, lambda m: m.await_the_rest(self.last, done), float | None)
         if furthest is None:
             return None
         return step - min(max(round((due - furthest) * interval), 1), interval)
 
-    def _sample(self, sender: Sender) -> list[Item]:
-        """All take the sample of the first site that has sent one, so the others need send none."""
-        if self.last is not None and self.last.parts and self.last.parts[0].site < self.name:
-            return []
-        chains, coded = self.shared.chains, self.shared.bytes_in(sender.index)
-        held = sum(box.size for box in self.shared.boxes_in(sender.index))
-        periods = turns_after(self.last) // len(chains)
-        return self.shared.sample(sender.index, periods, coded / max(held, 1))
+    def _flight_of(self, step: int) -> _Flight:
+        return next(flight for flight in reversed(self._flights) if flight.step == step)
 
-    def _contribution(self, kind: Kind, fragment: int | None, **more: Any) -> Contribution:
-        own = self.standing.contribution(kind, fragment, layout=self._layout, **more)
-        counts = ("steps", "turn_steps", "new_steps")
-        return msgspec.structs.replace(
-            own, **{e: getattr(own, e) + self._more_steps for e in counts}
-        )
+    def _written(
+        self,
+        flight: _Flight,
+        fragment: int,
+        coded: Iterable[tuple[ChunkAssignment, Tensor]] | None,
+        buffers: Mapping[str, Tensor],
+    ) -> Transfer:
+        """Put this rank's share of the site's part together. One that abstains has none."""
+        precedent, sample = self._precedents[fragment], self._sample(fragment, flight.turns)
+        transfer = Transfer(self.site, self.shared, flight.round, fragment, precedent, sample)
+        if coded is not None:
+            write_changes(self.shared, fragment, coded, transfer.part)
+            self._write_buffers(transfer.part, fragment, buffers)
+        return transfer
+
+    def _write_buffers(
+        self, part: OwnPart, fragment: int | None, buffers: Mapping[str, Tensor]
+    ) -> None:
+        for box in self.shared.buffers_with(fragment):
+            if box.size:
+                part.write(box, buffers[self._buffer_keys[box.name]][0])
+
+    def _sample(self, fragment: int, turns: int) -> list[Item]:
+        """All take the sample of the first site that has sent one, so the others need send none."""
+        if (last := self.last) is not None and last.parts and last.parts[0].site < self.name:
+            return []
+        held = sum(box.size for box in self.shared.boxes_in(fragment))
+        bytes_each = self.shared.bytes_in(fragment) / max(held, 1)
+        return self.shared.sample(fragment, turns // len(self.shared.chains), bytes_each)
+
+    def _completed(self, own: Contribution, **more: Any) -> Contribution:
+        counts = {
+            e: getattr(own, e) + self._more_steps for e in ("steps", "turn_steps", "new_steps")
+        }
+        if self.last is not None and self.last.totals is not None:
+            counts["run_steps"] = self.last.totals.steps
+        return msgspec.structs.replace(own, layout=self._layout, **counts | more)
 
     def _received(
         self, record: Record | None, own: Contribution, payload: RankPayload
@@ -342,20 +419,22 @@ class StoreExchange:
             self._behind = "late" if left_out else "lost"
             return None
         self.shared.receive(record, payload)
-        self._pending = record
         return record
 
-    def _hear(self) -> None:
-        """On the training thread, take in the records that rounds have brought."""
-        while self._unheard:
-            record = self._unheard.popleft()
-            self.standing.hear(record, self.shared.fragment_of(record))
-            self._reports.append(report_of(record))
+    def _commit(self, record: Record) -> None:
+        self._advance(record)
+        if self.name in record.writers:
+            write_share(self.site, self.shared, record)
+
+    def _hear(self, record: Record) -> None:
+        """On the training thread, take in a record that the anchor has taken."""
+        self._missed_steps *= not record.parts
+        self.standing.hear(record, self.shared.fragment_of(record))
+        self._reports.append(report_of(record))
 
     def _advance(self, record: Record) -> None:
         before = {part.site for part in self.last.parts} if self.last else set()
         was_absent, self.last = self.last.absent if self.last else {}, record
-        self._unheard.append(record)
         if self.site.member is not None:
             if record.restores is not None:
                 _log.warning("the run has been rewound to round %d", record.restores)
@@ -365,12 +444,6 @@ class StoreExchange:
                 _log.warning("round %d has gone on without site %s", record.round, site)
             if record.parts and (now := {part.site for part in record.parts}) != before:
                 _log.info("round %d has sites %s", record.round, ", ".join(sorted(now)))
-
-
-def _write_buffers(part: OwnPart, buffers: Mapping[ShardBox, Tensor]) -> None:
-    for box, rows in buffers.items():
-        if box.size:
-            part.write(box, rows[0])
 
 
 def _nothing(stretch: Stretch) -> Tensor:

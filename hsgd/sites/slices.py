@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.comm.store import documents, frames
+from hsgd.comm.store import documents, drafts, frames
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, Entry, Record, Stream
 from hsgd.comm.store.fetcher import Fetcher
@@ -37,8 +37,6 @@ from hsgd.sites.tensor_io import ShardBox, name_of
 _log = logging.getLogger("hsgd")
 #: Holders flatten whole matrices only if that leaves none of them over so many times its share.
 _MOST_OF_A_SHARE = 1.2
-#: A draft is cut into so many files of at least this size, which come down one by one.
-_FILES_IN_A_DRAFT, _LEAST_FILE_BYTES = 32, 2**16
 
 
 class SliceFile(NamedTuple):
@@ -71,7 +69,7 @@ class Slices:
         self._flattened: dict[ShardBox, Tensor] = {}
         total, most = self._starts[-1], frames.MOST_FILE_BYTES
         if record.is_drafted:
-            most = min(max(total // _FILES_IN_A_DRAFT + 1, _LEAST_FILE_BYTES), most)
+            most = min(total // max(drafts.files_in(record.parts[0]), 1) + 1, most)
         weights = [0, *itertools.accumulate(each.weight for each in record.slices)]
         even = [total * weight // weights[-1] for weight in weights]
         whole = [*map(self._between_matrices, even)]

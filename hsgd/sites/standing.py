@@ -35,7 +35,8 @@ _FROZEN_AFTER_STEPS = 3
 class Standing:
     """Keeps a site's account: what the run has committed, and what this site has added since.
 
-    A round in the background only reads it. The training thread then lets it ``hear`` the record.
+    A round in the background is given its contribution. The training thread then lets this
+    ``hear`` the record.
 
     Attributes:
         heard: the newest record that it has heard.
@@ -111,16 +112,28 @@ class Standing:
             ticks, has_work = member.presence.heartbeat.ticks + 1, self.tally.steps > 0
             member.presence.note(ticks=ticks, has_work=has_work, step_seconds=self.step_seconds)
 
-    def end_turn(self, interval: int) -> None:
-        """Fix what the round that is about to open will say of this turn. Local."""
+    def end_turn(self, interval: int, fragment: int, earlier: Sequence[int]) -> Contribution:
+        """Fix what the round that is about to open will say of this turn. Local.
+
+        It counts on the rounds of the ``earlier`` fragments, which are in flight, to take theirs.
+        """
         self.interval, self._interval_at_join = interval, self._interval_at_join or self.interval
         self.tally.end_turn()
         self._figures = {"step_seconds": self.step_seconds, "rates": self.rates}
         self._figures["sketch"], self.sketch, self.rates = self.sketch, None, None
+        if not earlier:
+            self.tally.offer()
+        tally = copy.deepcopy(self.tally)
+        for other in earlier:
+            tally.commit(other)
+            tally.offer()
+        return self.contribution("change", fragment, tally)
 
-    def contribution(self, kind: Kind, fragment: int | None, **more: Any) -> Contribution:
+    def contribution(
+        self, kind: Kind, fragment: int | None, tally: Tally | None = None, **more: Any
+    ) -> Contribution:
         """Describe what this site brings to a round of one fragment, or of the whole model."""
-        tally, site = self.tally, self._site
+        tally, site = tally or self.tally, self._site
         behind = max(tally.by_fragment, key=lambda work: work.steps)
         behind = behind if fragment is None else tally.by_fragment[fragment]
         steps = behind.steps
@@ -193,7 +206,7 @@ class Standing:
 
     def repeated_samples(self) -> str | None:
         """Say so, if others have committed samples that this site's unheard steps have drawn."""
-        keys = {*self.tally.current.trained, *self.tally.offered.trained}
+        keys = {key for work in self.tally.unheard for key in work.trained}
         own = msgspec.structs.replace(
             self.contribution("change", None), trained={k: self.tally.trained(k) for k in keys}
         )
@@ -212,12 +225,13 @@ class Standing:
         self._unheard_since, self._longest_gap = turns_after(self.heard), 0.0
         self._stepped_at = time.monotonic()
 
-    def saved(self, unheard: list[tuple[Record, int | None]]) -> dict[str, Any]:
-        """Return the tally as JSON values, as it will be once these records have been heard."""
+    def saved(self, in_flight: Sequence[tuple[Record | None, int]]) -> dict[str, Any]:
+        """Return the tally as JSON values, as it will be once these rounds have been heard."""
         tally = copy.deepcopy(self.tally)
-        for record, fragment in unheard:
-            if any(part.token == self._site.token for part in record.parts):
+        for record, fragment in in_flight:
+            if record is not None and any(e.token == self._site.token for e in record.parts):
                 tally.commit(fragment)
+            tally.offer()
         return msgspec.to_builtins(tally, str_keys=True)
 
     def load(self, saved: dict[str, Any] | None, steps: int) -> None:

@@ -27,13 +27,13 @@ class Work:
 class Tally:
     """Follows work from the step that does it to the record that commits it.
 
-    Only the training thread changes it, and only while no round is in flight or, for ``current``,
-    where such a round does not look. So all of a site's ranks see the same at the same step.
+    Only the training thread changes it, so all of a site's ranks see the same at the same step.
 
     Attributes:
         current: the turn that is under way.
         offered: the earlier turns that no record has committed.
-        by_fragment: of those and earlier turns, what lies behind each fragment's change.
+        queued: the turns that have ended while an earlier turn's round was in flight.
+        by_fragment: of the offered and earlier turns, what lies behind each fragment's change.
         turn_steps: the steps of the turn that has just ended, by which its round moves the clock.
         residual_steps: by fragment, the steps that a codec's residual stands for. Feedback sends
             it off bit by bit, so these halve with each round.
@@ -44,19 +44,31 @@ class Tally:
     by_fragment: list[Work] = field(default_factory=list)
     turn_steps: int = 0
     residual_steps: dict[int, int] = field(default_factory=dict)
+    queued: list[Work] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
         """How many steps have yet to be heard in full."""
-        return self.current.steps + max((work.steps for work in self.by_fragment), default=0)
+        behind = max((work.steps for work in self.by_fragment), default=0)
+        return behind + sum(work.steps for work in (self.current, *self.queued))
+
+    @property
+    def unheard(self) -> list[Work]:
+        """The turns that are in the model, and in no record."""
+        return [self.offered, *self.queued, self.current]
 
     def trained(self, key: str) -> Ranges:
         """The samples of one data set that are in the model, and in no record."""
-        return ranges.union(self.current.trained.get(key, ()), self.offered.trained.get(key, ()))
+        return ranges.union(*(work.trained.get(key, ()) for work in self.unheard))
 
     def end_turn(self) -> None:
-        """Set the current turn's work aside for the round that is about to open."""
-        ended, self.current = self.current, Work()
+        """Set the current turn's work aside, until ``offer`` takes it."""
+        self.queued.append(self.current)
+        self.current = Work()
+
+    def offer(self) -> None:
+        """Offer the oldest of those turns, since the round before its own has been heard."""
+        ended = self.queued.pop(0) if self.queued else Work()
         self.offered.add(ended)
         self.turn_steps += ended.steps
         for work in self.by_fragment:
@@ -73,3 +85,4 @@ class Tally:
         """The model no longer holds any of this work."""
         self.current, self.offered, self.turn_steps = Work(), Work(), 0
         self.by_fragment = [Work() for _ in self.by_fragment]
+        self.queued = [Work() for _ in self.queued]

@@ -13,7 +13,7 @@ import msgspec
 from hsgd.comm.background import started
 from hsgd.comm.store import documents, drafts, frames
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import Contribution, File, Record, Stream, next_round
+from hsgd.comm.store.documents import Contribution, File, Record, Stream
 from hsgd.comm.store.fetcher import Fetcher, Wanted
 from hsgd.sites.holder import Holder, SliceFeedback
 from hsgd.sites.own_part import OwnPart
@@ -69,7 +69,7 @@ class Transfer:
     Args:
         site: this one.
         shared: this rank's state.
-        last: the record of the round before.
+        round_: its number.
         fragment: the round's, or ``None`` at the end.
         precedent: what the last round of that kind has left.
         sample: a stretch of this rank's shared state, which goes along with its part.
@@ -83,13 +83,15 @@ class Transfer:
         self,
         site: Site,
         shared: SharedState,
-        last: Record | None,
+        round_: int,
         fragment: int | None,
         precedent: Precedent,
         sample: Sequence[Item] = (),
     ) -> None:
-        self._site, self._last, self._precedent = site, last, precedent
-        self._folder = documents.folder("data", next_round(last))
+        self._site, self._precedent = site, precedent
+        self._last: Record | None = None
+        self._abstains = self._is_uploaded = False
+        self._folder = documents.folder("data", round_)
         fetcher = Fetcher(site.store, 3 * shared.bytes_in(fragment))
         self.payload = payload = shared.payload(fetcher, site.tables, fragment)
         key = f"{site.prefix(self._folder, payload.form.kind)}.{site.rank}"
@@ -103,19 +105,19 @@ class Transfer:
         )
         # The holders of the draft that this site's part is expected in, if there is one.
         self._drafted_by: list[str] = []
-        is_due = fragment is not None and drafts.is_due_after(last)
-        if last is not None and is_due and any(e.token == site.token for e in last.parts):
-            self._drafted_by = [each.holder for each in last.slices]
         self._drafting: Future[None] | None = None
         self._has_record = threading.Event()
 
-    def run(self, step: int, contribution: Contribution) -> Record | None:
-        """Take part in the round, as ``Member.exchange`` does. Collective."""
-        payload = self.payload
+    def run(self, step: int, last: Record | None, contribution: Contribution) -> Record | None:
+        """Take part in the round after ``last``, as ``Member.exchange`` does. Collective."""
+        payload, self._last, self._abstains = self.payload, last, contribution.abstains
+        is_due = contribution.kind == "change" and drafts.is_due_after(last)
+        if last is not None and is_due and any(e.token == self._site.token for e in last.parts):
+            self._drafted_by = [each.holder for each in last.slices]
         payload.hold(self._site.token, self.part.source)
         own = msgspec.structs.replace(contribution, aggregates=payload.form.aggregate is not None)
         self._own = own
-        here = self._stream_here, self._upload_here, self._check_here, self._combine_here
+        here = self._stream_here, self.upload_here, self._check_here, self._combine_here
         try:
             return self._site.run(
                 step,
@@ -130,12 +132,12 @@ class Transfer:
 
     def upload(self) -> dict[str, Any]:
         on_all, is_announced = self._site.dispatch.on_all, False
-        if self._drafted_by and not self._own.abstains:
+        if self._drafted_by and not self._abstains:
             announce = functools.partial(self._announce, on_all(self._stream_here))
-            jobs: list[Callable[[], Any]] = [lambda: on_all(self._upload_here), announce]
+            jobs: list[Callable[[], Any]] = [lambda: on_all(self.upload_here), announce]
             by_rank, is_announced = self._site.store.clock.together(jobs)
         else:
-            by_rank = on_all(self._upload_here)
+            by_rank = on_all(self.upload_here)
         streams = [stream for stream, _ in by_rank if stream is not None]
         speed = round(sum(speed for _, speed in by_rank))
         return {"streams": streams, "upload_speed": speed, "is_announced": is_announced}
@@ -192,16 +194,20 @@ class Transfer:
 
     def _stream_here(self) -> Stream | None:
         site = self._site
-        if self._stream is None and not self._own.abstains:
+        if self._stream is None and not self._abstains:
             self._stream = self.part.stream(site.tables, site.uplink.files_for(self.part.size))
             if self._stream is not None:
                 site.tables.write(self._stream)
         return self._stream
 
-    def _upload_here(self) -> tuple[Stream | None, float]:
+    def upload_here(self) -> tuple[Stream | None, float]:
+        """Upload this rank's stream unless that is done, and return it with the link's speed."""
         site, fetcher = self._site, self.payload.fetcher
         if (stream := self._stream_here()) is None:
             return None, 0.0
+        if self._is_uploaded:
+            return stream, site.uplink.speed
+        self._is_uploaded = True
         holders = len(self._drafted_by)
         expect = functools.partial(fetcher.expect, self._precedent.fetched, self._folder, holders)
         # With few at a time, the files arrive one by one, and others can fetch the first early.

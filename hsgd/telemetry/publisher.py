@@ -66,6 +66,8 @@ class Publisher(Observer):
         self._is_pooled = False
         self.standing.on_record, self.standing.on_forget = self._hear, self._forget
         self._offered: _Work | None = None
+        # As in the tally, the turns whose rounds wait behind one that is in flight.
+        self._queued: list[_Work] = []
         self._last: tuple[Row, _Work] | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._round_times: defaultdict[int, deque[float]] = defaultdict(deque)
@@ -158,7 +160,8 @@ class Publisher(Observer):
     def _forget(self) -> None:
         """The loss of a spike that was rewound or refused must not enter a later round's mean."""
         if not self._heard and self._offered is not None:
-            self._offered.values = {}
+            for work in (self._offered, *self._queued):
+                work.values = {}
             self.logged.take_late(self._weight)
         if not self._heard or self._overlaps:  # Otherwise the turn is that of the record.
             self.logged.drop_turn()
@@ -172,10 +175,15 @@ class Publisher(Observer):
         if self._uploader is not None:
             late, values, seconds = zip(*heard, strict=True)
             self._add_late(mean_of(late))
-            work = self._offered = self._offered or _Work()
-            work.values = mean_of([work.values, *values])
             mean = {name: total / len(heard) for name, total in sums(seconds).items()}
-            work.seconds = sums([work.seconds, mean])
+            self._queued.append(_Work(mean_of(values), mean))
+            while len(self._queued) > len(self.standing.tally.queued):
+                self._offer()
+
+    def _offer(self) -> None:
+        work, turn = self._offered or _Work(), self._queued.pop(0)
+        work.values = mean_of([work.values, turn.values])
+        self._offered, work.seconds = work, sums([work.seconds, turn.seconds])
 
     def _clocks(self) -> tuple[float, ...]:
         watch = self._run.stopwatch
@@ -190,8 +198,8 @@ class Publisher(Observer):
         return {name: value for name, value in seconds.items() if value > 0}
 
     def _add_late(self, values: Means) -> None:
-        if values and self._offered is not None:
-            self._offered.values = mean_of([self._offered.values, values])
+        if values and (newest := self._queued[-1] if self._queued else self._offered):
+            newest.values = mean_of([newest.values, values])
         elif values and self._last is not None:
             row, work = self._last
             work.values = mean_of([work.values, values])
@@ -202,6 +210,8 @@ class Publisher(Observer):
         for record, gone in records if self._uploader is not None else ():
             work, self._offered = self._offered or _Work(), None
             self._publish(self._row_of(record, gone, work), work, is_new=True)
+            if self._queued:
+                self._offer()
 
     def _row_of(self, record: Record, gone: list[str], work: _Work) -> Row:
         from hsgd.comm.store.totals import shares_of, totals_after

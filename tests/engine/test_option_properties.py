@@ -65,6 +65,7 @@ FAR = OUTER | {"compress": "sign", "flat": True, "overlap_steps": 1, "fragments"
     "options",
     [
         [{}, FAR | {"residual_in_model": True}],
+        [OUTER, FAR | {"overlap_steps": 3, "correct_drift": True}],
         [OUTER | {"flat": True}, FAR | {"compress": 0.3, "adaptive_rate": True}],
         [{}, FAR | {"compress": None, "correct_drift": True}],
         [{"aggregate": "median"}, FAR | {"aggregate": "clipped", "average_state_every": 1}],

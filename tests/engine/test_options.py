@@ -242,7 +242,10 @@ def test_only_rounds_communicate(ranks):
     [
         (lambda: Level(4, overlap_steps=4), "less than the period 4"),
         (lambda: Level([8, 2], group_size=2, overlap_steps=3), "less than the period 2"),
-        (lambda: Level(8, fragments=4, overlap_steps=2), "4 fragments"),
+        (
+            lambda: Hierarchy([Level(8, fragments=4, overlap_steps=2), Level(8)], 2),
+            "4 fragments",
+        ),
         (lambda: Level(8, fragments=3), "must divide the period"),
         (lambda: Level(4, participation=0), "participation"),
         (lambda: Level(4, participation=1.5), "participation"),

@@ -170,6 +170,10 @@ def healed_by_numpy(tree, weights, options, sick, sick_at):
 def test_a_site_that_is_not_finite_is_left_out_and_takes_the_result(case, sick, sick_at):
     (*_, last), weights, options = case
     tree, options, sick = [last], for_sites(options[-1:]), sick % len(weights)
+    # The reference heals with one round in flight.
+    interval = last[0][1] // options[0].get("fragments", 1)
+    options[0]["overlap_steps"] = min(options[0].get("overlap_steps", 0), interval - 1)
+    options[0]["eager"] = options[0].get("eager", False) and interval > 1
     sites, levels = sites_of(tree), levels_with(tree, options)
 
     def run(worker):

@@ -196,6 +196,7 @@ def test_slices_go_by_the_links_speeds():
 def test_a_part_is_fetched_while_it_is_still_going_up(tmp_path, monkeypatch):
     """No site can send its last file until the other has fetched one, so only that can pass."""
     monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
+    monkeypatch.setattr(uplink, "_ROUND_TRIPS_IN_A_FILE", 0)
     sites = [Site(tmp_path, name, 1, quorum=2, size=2**16) for name in "ab"]
     in_step(sites, 2)
     put, ranges, puts = ObjectBucket.put, ObjectBucket.ranges, Counter()
@@ -245,6 +246,7 @@ class Link:
 
     def __init__(self):
         self.clock, self.time, self.uplink, self.due = self, 0.0, None, 0.0
+        self.round_trip = 0.02
 
     def now(self):
         return self.time
@@ -255,6 +257,14 @@ class Link:
             self.due += 10
             with self.uplink.sending_part(4e6):
                 self.time += 4
+
+
+@pytest.mark.parametrize(("round_trip", "files"), [(0.02, 32), (0.1, 10), (0.6, 1)])
+def test_a_part_is_cut_into_fewer_files_where_each_costs_a_long_round_trip(round_trip, files):
+    link = Link()
+    link.uplink, link.round_trip = uplink.Uplink(link), round_trip
+    link.pause()
+    assert link.uplink.files_for(4_001_000) == files
 
 
 def test_a_snapshot_goes_up_only_between_parts():
@@ -354,10 +364,11 @@ def test_each_matrix_is_flattened_once_unless_that_would_overload_a_link(
 def drafting(store, monkeypatch, combining, count=3):
     """Start sites whose links look slow, and take them to where the means are drafted."""
     monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
+    monkeypatch.setattr(uplink, "_ROUND_TRIPS_IN_A_FILE", 0)
     levels = [Level(1, compress="int8")]
     sites = [Site(store, name, levels, quorum=3, grace=2, size=2**20) for name in "abcd"[:count]]
     combining(store)
-    in_step(sites, 1)
+    in_step(sites, 2)
     return sites
 
 
@@ -370,23 +381,23 @@ def test_the_mean_comes_down_while_the_parts_are_still_going_up(
     put, ranges, fetched, puts = ObjectBucket.put, ObjectBucket.ranges, set(), Counter()
 
     def held_back(self, key, data):
-        if key.startswith("data/000000002/") and ".change." in key:
+        if key.startswith("data/000000003/") and ".change." in key:
             puts[self] += 1
             until(lambda: puts[self] < 16 or len(fetched) == 3)
         put(self, key, data)
 
     def noted(self, key, spans):
         found = ranges(self, key, spans)
-        if key.startswith("data/000000002/draft."):
+        if key.startswith("data/000000003/draft."):
             fetched.add(self)
         return found
 
     monkeypatch.setattr(ObjectBucket, "put", held_back)
     monkeypatch.setattr(ObjectBucket, "ranges", noted)
     in_step(sites, 1)
-    assert in_step(sites, 1, 1, 4, 7) == pytest.approx([6 * 2**20] * 3, rel=1e-3)
+    assert in_step(sites, 1, 1, 4, 7) == pytest.approx([7 * 2**20] * 3, rel=1e-3)
     assert set(puts.values()) == {16}
-    assert [record["is_drafted"] for record in records(tmp_path)] == [False, True, True]
+    assert [record["is_drafted"] for record in records(tmp_path)[-2:]] == [True, True]
     assert_close(hsgd.load_mean(tmp_path)["weight"], sites[0].x.detach(), rtol=0, atol=0)
 
 
@@ -396,7 +407,7 @@ def test_a_draft_with_a_part_that_never_arrives_is_not_used(tmp_path, monkeypatc
 
     def dying_near_the_end(self, key, data):
         if "/d." in key and key.endswith(".change.0.15.safetensors"):
-            until((tmp_path / "data/000000001/draft.1.0.safetensors").exists)
+            until((tmp_path / "data/000000002/draft.1.0.safetensors").exists)
             store.closed = True
             raise SyncError("it has died")
         put(self, key, data)
@@ -404,8 +415,8 @@ def test_a_draft_with_a_part_that_never_arrives_is_not_used(tmp_path, monkeypatc
     monkeypatch.setattr(ObjectBucket, "put", dying_near_the_end)
     dead = beside(sites[3].push, 1, 5)
     in_step(sites[:3], 1)
-    assert isinstance(dead.exception(60), SyncError) and not records(tmp_path)[1]["is_drafted"]
-    assert all((site.x - 2).abs().max() < 1e-3 for site in sites[:3])
+    assert isinstance(dead.exception(60), SyncError) and not records(tmp_path)[-1]["is_drafted"]
+    assert all((site.x - 3).abs().max() < 1e-3 for site in sites[:3])
 
 
 def test_what_takes_a_users_code_is_refused(tmp_path, capsys):

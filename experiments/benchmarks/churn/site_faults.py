@@ -178,7 +178,7 @@ def _site(
     began, offset, clock = time.monotonic(), 3600.0 * NAMES.index(name), time.time
     time.time = lambda: clock() + offset
     _obey(folder, name, log)
-    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+    model = torch.nn.Sequential(torch.nn.Linear(8, 192), torch.nn.Tanh(), torch.nn.Linear(192, 1))
     outer = functools.partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)
     sites = hsgd.Sites(store, name, quorum=2, grace=timedelta(seconds=GRACE), store_options=options)
     level = hsgd.Level(1, compress="int8", outer_optimizer=outer)
@@ -237,6 +237,7 @@ def _obey(folder: Path, name: str, log: Callable[..., None]) -> None:
     # This tiny model is to be sliced and drafted as a large one on a slow link would be.
     vars(slicing)["_LEAST_FETCHED"], vars(drafts)["_LEAST_SLICE_BYTES"] = 1, 0
     vars(transfer)["_CHEAP_BYTES"] = vars(uplink)["TOO_QUICK_TO_TIME"] = 0
+    vars(uplink).update(_ROUND_TRIPS_IN_A_FILE=0, _LEAST_FILE_BYTES=1)
 
     def wrapped(request: str) -> Callable[..., Any]:
         real = getattr(ObjectBucket, request)

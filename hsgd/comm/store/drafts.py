@@ -20,12 +20,17 @@ _LEAST_SLICE_BYTES = 2**17
 
 
 def is_due_after(last: Record | None) -> bool:
-    """Whether the next round is drafted. That costs requests, which only a slow link pays back."""
+    """Whether the next round is drafted. That pays only if parts go up in many files."""
     if last is None or last.kind != "change" or not last.slices:
         return False
     holders = 1 if last.slices[0].holder == COMBINER else len(last.parts)
     is_large = last.parts[0].size >= holders * _LEAST_SLICE_BYTES
-    return is_large and any(part.upload_speed for part in last.parts)
+    return is_large and files_in(last.parts[0]) > holders
+
+
+def files_in(part: Contribution) -> int:
+    """Count the files that one rank has cut its stream into."""
+    return max((-(-stream.size // stream.file_bytes) for stream in part.streams), default=0)
 
 
 def announce(store: Store, last: Record, contribution: Contribution) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ class Store:
         failed_at: when a request last failed. Another site's silence counts only from then on,
             since it may have been cut off by the same outage.
         closed: set it when the site leaves the run, to end all waits and retries.
+        round_trip: the seconds of the quickest request so far.
         tally: the number of requests of each kind, and the bytes "sent" and "received".
     """
 
@@ -38,6 +40,7 @@ class Store:
         self.bucket, self.timeout, self.clock = bucket, timeout, clock or Clock()
         self.failed_at = float("-inf")
         self.closed = False
+        self.round_trip = math.inf
         self.tally: Counter[str] = Counter()
         self._served: set[str] = set()
         self._opened_at = self.clock.now()
@@ -124,7 +127,8 @@ class Store:
         while True:
             self.tally[kind] += 1
             try:
-                found = request()
+                asked_at, found = self.clock.now(), request()
+                self.round_trip = min(self.round_trip, self.clock.now() - asked_at)
                 self._served.add(kind)
                 return found
             except (Refused, Unreachable) as error:
