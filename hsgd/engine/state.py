@@ -206,9 +206,9 @@ class RuleState:
             earlier = self.in_flight.get(group, [])
             wait = opened.start(after=earlier[-1].wait if earlier else None)
             lands_after = header.step + state.level.overlap_steps
-            self.in_flight[group] = [*earlier, InFlight(lands_after, wait)]
             if finished:  # There is nothing to do meanwhile.
                 wait()
+            self.in_flight[group] = [*earlier, InFlight(lands_after, wait)]
         return outcomes
 
     def await_rounds(self, group: Group) -> None:

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import hsgd
 from hsgd import Level, MismatchError, SyncError, TopK
 from hsgd.cli.main import main
-from hsgd.comm.store import frames
+from hsgd.comm.store import frames, slicing
 from hsgd.comm.store.bucket import ObjectBucket
 from hsgd.comm.store.documents import Contribution, Slice, Stream
 from hsgd.comm.store.slicing import assign
@@ -365,6 +365,8 @@ def drafting(store, monkeypatch, combining, count=3):
     """Start sites whose links look slow, and take them to where the means are drafted."""
     monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
     monkeypatch.setattr(uplink, "_ROUND_TRIPS_IN_A_FILE", 0)
+    # A folder's speed varies widely, which would move the slices.
+    monkeypatch.setattr(slicing, "assign", lambda parts, _: [Slice(e.site, 1) for e in parts])
     levels = [Level(1, compress="int8")]
     sites = [Site(store, name, levels, quorum=3, grace=2, size=2**20) for name in "abcd"[:count]]
     combining(store)

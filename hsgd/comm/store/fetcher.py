@@ -244,7 +244,9 @@ def _upload_order(stream: Stream, holders: int) -> list[int]:
     first = zlib.crc32(stream.key.rpartition("/")[2].encode())
 
     def turn(number: int) -> tuple[int, int]:
-        return number * holders % count // max(holders, 1), (number - first) % count
+        # A file counts for the slice in which it ends, since that one's holder needs it first.
+        in_slice = ((number + 1) * holders - 1) % count // max(holders, 1)
+        return in_slice, (number - first) % count
 
     return [*sorted(range(count), key=turn), *range(count, len(frames.file_spans(stream)))]
 
