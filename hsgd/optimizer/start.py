@@ -89,6 +89,8 @@ class Start(Observer):
                 self._warn("the run has begun, so its model replaces the weights that were loaded")
             state.expected, state.restored = None, False
             membership.catch_up(engine, keep_learning=False)
+        if exchange.shorten_first_turn():
+            membership.plan_turn(engine)
 
     @property
     def _state(self) -> RuleState:

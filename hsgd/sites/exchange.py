@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,6 +52,8 @@ from hsgd.sites.tensor_io import Item
 from hsgd.sites.transfer import Precedent, Transfer
 
 _log = logging.getLogger("hsgd")
+#: The change of a shorter turn would be scaled up so far that its noise showed.
+_LEAST_OF_A_TURN = 0.25
 
 
 @dataclass
@@ -110,6 +113,7 @@ class StoreExchange:
         # If a checkpoint has been loaded since the last catch-up, the round that it was saved at.
         self._loaded_round: int | None = None
         self._has_left_the_pause, self._round_seconds = False, 0.0
+        self._has_resumed, self._share_of_a_turn = False, 1.0
 
     @property
     def position(self) -> Position:
@@ -144,10 +148,21 @@ class StoreExchange:
         self.standing.tally.by_fragment = [Work() for _ in shared.chains]
 
     def turn_length(self, interval: int) -> int:
-        return self.standing.pacer.turn_length(interval)
+        return math.ceil(self.standing.pacer.turn_length(interval) * self._share_of_a_turn)
+
+    def shorten_first_turn(self) -> bool:
+        """Let a new job's first turn end with the others', and say whether that is sooner.
+
+        Their overlap could not hide a wait for it. Without overlap, turns stay as they were given.
+        """
+        last, overlaps = self.last, self.shared.chains[0].level.overlap_steps
+        if last is not None and overlaps and not (self._has_resumed or self.has_ended):
+            left = self.site.run(0, lambda member: member.turn_left(last), float)
+            self._share_of_a_turn = max(left, _LEAST_OF_A_TURN)
+        return self._share_of_a_turn < 1
 
     def end_turn(self, interval: int, step: int, length: int) -> bool:
-        flights = self._flights
+        flights, self._share_of_a_turn = self._flights, 1.0
         # While rounds are in flight, it is for the leader to refuse samples that are repeated.
         if repeated := None if flights else self.standing.repeated_samples():
             self.forget_work(repeated)
@@ -179,7 +194,7 @@ class StoreExchange:
 
     def load_work(self, saved: dict[str, Any] | None, steps: int) -> None:
         self.hear(0)
-        self._missed_steps = 0
+        self._missed_steps, self._has_resumed = 0, True
         self.standing.load(saved, steps)
 
     def note_outdated(self, round_: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -110,7 +111,15 @@ class Standing:
         """Let the next heartbeat show that this site is at work, so that the others wait. Local."""
         if (member := self._site.member) is not None:
             ticks, has_work = member.presence.heartbeat.ticks + 1, self.tally.steps > 0
-            member.presence.note(ticks=ticks, has_work=has_work, step_seconds=self.step_seconds)
+            # Whoever reads a heartbeat finds it half a beat old, on average.
+            ahead = member.presence.heartbeat.beat_seconds / 2 / (self.step_seconds or math.inf)
+            done = (self.tally.current.steps + ahead) / self.pacer.turn_length(self.interval)
+            member.presence.note(
+                ticks=ticks,
+                has_work=has_work,
+                step_seconds=self.step_seconds,
+                turn_left=round(max(1 - done, 0), 3),
+            )
 
     def end_turn(self, interval: int, fragment: int, earlier: Sequence[int]) -> Contribution:
         """Fix what the round that is about to open will say of this turn. Local.

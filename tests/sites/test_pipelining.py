@@ -15,7 +15,7 @@ from hsgd import Level
 from hsgd.comm.store.bucket import ObjectBucket
 from tests.engine.option_runs import through_a_file
 from tests.helpers import nesterov, subgroup
-from tests.sites.bowls import beside, records, until
+from tests.sites.bowls import Site, beside, in_step, records, until
 from tests.sites.site_jobs import at_once, close, join, network, one_job, train, values
 from tests.telemetry.logging_sites import entries
 
@@ -185,3 +185,16 @@ def test_a_site_heals_with_rounds_in_flight(tmp_path):
     with pytest.warns(RuntimeWarning, match="non-finite"):
         first, second = at_once(functools.partial(sound.finish, 30), with_a_fault)
     assert first == second and all(20 < value <= 32 for value in first)
+
+
+def test_a_site_that_joins_ends_its_first_turn_with_the_others(tmp_path):
+    levels = [Level(20, overlap_steps=2)]
+    first = Site(tmp_path, "a", levels)
+    first.push(28)
+    presence = first.optimizer.run.context.elastic.site.member.presence
+    first.optimizer.run.context.elastic.standing.step_seconds = 0
+    first.optimizer.run.context.elastic.standing.show_progress()
+    presence.announce()
+    late = Site(tmp_path, "b", levels)
+    assert in_step([first, late], 14) == [42, 42] and late.steps == 42
+    assert [part["turn_steps"] for part in records(tmp_path)[1]["parts"]] == [20, 12]

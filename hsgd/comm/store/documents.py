@@ -374,6 +374,7 @@ class Heartbeat(Struct, kw_only=True):
         draws: by the name of a data set, its key and its samples in all epochs.
         planned_steps: the count at which its trainer will end, if that is known.
         is_stuck: whether it has stood still for longer than its timeout.
+        turn_left: the share of its turn that it has yet to train.
         flattens: of the combiner, whether it is quick enough to flatten the spectrum of the means.
         time: when it was written, by the site's clock. The protocol does not read it.
     """
@@ -396,6 +397,7 @@ class Heartbeat(Struct, kw_only=True):
     draws: dict[str, tuple[str, Count]] = {}
     planned_steps: Count = 0
     is_stuck: bool = False
+    turn_left: Annotated[float, Meta(ge=0, le=1)] = 1.0
     flattens: bool = False
     time: Figure = 0.0
 

@@ -125,6 +125,13 @@ class Member:
         beats = self._peers.heartbeats({*self._peers.authors} - {self.presence.author.site})
         return not (works_after(last, beats.values()) or self.history.has_gone_on(last))
 
+    def turn_left(self, last: Record) -> float:
+        """Find the share of their turn that the last round's other sites have yet to train."""
+        self._peers.look()
+        others = {part.site for part in last.parts} - {self.presence.author.site}
+        beats = self._peers.heartbeats(others).values()
+        return max((beat.turn_left for beat in beats if beat.state == "training"), default=1.0)
+
     def complete(self, mean: slicing.SlicedMean, record: Record) -> None:
         """See to it that all of a round's slices are there, as ``slicing.complete`` does."""
         name = self.presence.author.site
