@@ -196,5 +196,5 @@ def test_a_site_that_joins_ends_its_first_turn_with_the_others(tmp_path):
     first.optimizer.run.context.elastic.standing.show_progress()
     presence.announce()
     late = Site(tmp_path, "b", levels)
-    assert in_step([first, late], 14) == [42, 42] and late.steps == 42
+    assert in_step([first, late], 14) == [20 + (20 + 12) / 2 + 2] * 2 and late.steps == 42
     assert [part["turn_steps"] for part in records(tmp_path)[1]["parts"]] == [20, 12]
