@@ -220,7 +220,6 @@ class ElasticExchange(Exchange, Protocol):
     def send_ahead(
         self,
         step: int,
-        fragment: int,
         coded: Iterable[tuple[ChunkAssignment, Tensor]],
         buffers: Mapping[str, Tensor],
     ) -> None:

@@ -172,7 +172,7 @@ class Round:
         assert state is not None and exchange is not None
         with torch.inference_mode(False), torch.no_grad():
             coded = sync.coded_ahead(self._summary)
-            exchange.send_ahead(self.outcome.step, sync.index, coded, self._agreed_extras(state))
+            exchange.send_ahead(self.outcome.step, coded, self._agreed_extras(state))
 
     def _goes_ahead(self, participants: Participants) -> bool:
         """Decide, alike on all members, whether to go on. If not, the outcome says why."""

@@ -8,14 +8,14 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 import torch
 from torch import Tensor
 
-from hsgd.comm.base import ChunkAssignment, Communicator
+from hsgd.comm.base import Communicator
 from hsgd.comm.exchange import (
     CaughtUp,
     Outgoing,
@@ -36,11 +36,12 @@ from hsgd.comm.store.member import Member
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.rules.description import describe_rule
 from hsgd.schedule.hierarchy import Group
-from hsgd.sites.chunks import by_chunk, coded_by, write_changes, write_model
+from hsgd.sites.chunks import by_chunk, coded_by
+from hsgd.sites.flights import Flight, Flights
 from hsgd.sites.following import follow_history
 from hsgd.sites.format import Stretch, frozen_in
 from hsgd.sites.lengths import measure
-from hsgd.sites.own_part import OwnPart
+from hsgd.sites.parts import Coded, PartWriter
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site
 from hsgd.sites.snapshots import write_share
@@ -48,34 +49,11 @@ from hsgd.sites.standing import Standing, report_of
 from hsgd.sites.state import SharedState
 from hsgd.sites.tally import Work
 from hsgd.sites.tensor_index import TensorIndex
-from hsgd.sites.tensor_io import Item
-from hsgd.sites.transfer import Precedent, Transfer
+from hsgd.sites.transfer import Transfer
 
 _log = logging.getLogger("hsgd")
 #: The change of a shorter turn would be scaled up so far that its noise showed.
 _LEAST_OF_A_TURN = 0.25
-
-
-@dataclass
-class _Flight:
-    """One of this site's rounds, from the end of its turn until the training thread has heard it.
-
-    Attributes:
-        step: the job's clock as it opened, after a turn of this ``length``.
-        round: the number that it will have, and ``turns`` how many turns will lie before it.
-        offer: its contribution, but for what depends on the tensors.
-        transfer: its part, if that was sent ahead.
-        record: once the anchor has taken its result; or else it ``is_missed``, or was called off.
-    """
-
-    step: int
-    length: int
-    round: int
-    turns: int
-    offer: Contribution
-    transfer: Transfer | None = None
-    record: Record | None = None
-    is_missed: bool = False
 
 
 class StoreExchange:
@@ -101,12 +79,9 @@ class StoreExchange:
         self.last: Record | None = None
         self.has_state = False
         self._behind: Literal["late", "lost"] | None = None
-        # Oldest first. Only the training thread adds and removes any.
-        self._flights: list[_Flight] = []
-        # Those of missed rounds, which the next record will count unless the run has moved on.
-        self._missed_steps = 0
+        self._flights = Flights(self.standing)
         # The round between reduce and commit, and its record.
-        self._pending: tuple[_Flight, Record] | None = None
+        self._pending: tuple[Flight, Record] | None = None
         self._reports: deque[Report] = deque(maxlen=256)
         # The steps by which this site's busiest worker is ahead of this rank in the present turn.
         self._more_steps = 0
@@ -121,7 +96,7 @@ class StoreExchange:
 
     @property
     def steps(self) -> int:
-        return self.standing.steps + self._missed_steps + sum(e.length for e in self._flights)
+        return self.standing.steps + self._flights.steps
 
     @property
     def is_paused(self) -> bool:
@@ -140,10 +115,9 @@ class StoreExchange:
         ``buffers`` are the engine's keys for those. Unless it ``has_state``, the run's is fetched.
         """
         self.shared, self.has_state = shared, has_state
-        self._buffer_keys = {index.buffer_named(key): key for key in buffers}
+        self._parts = PartWriter(self.site, shared, {index.buffer_named(e): e for e in buffers})
         self._rule = describe_rule(shared.chains[0].level, shared.chains)
         self._layout = self.site.dispatch.gather(index.layout(), 0)[0]
-        self._precedents = [Precedent() for _ in shared.chains]
         self.standing.has_residual = bool(shared.chains[0].level.compress)
         self.standing.tally.by_fragment = [Work() for _ in shared.chains]
 
@@ -162,39 +136,31 @@ class StoreExchange:
         return self._share_of_a_turn < 1
 
     def end_turn(self, interval: int, step: int, length: int) -> bool:
-        flights, self._share_of_a_turn = self._flights, 1.0
+        self._share_of_a_turn = 1.0
         # While rounds are in flight, it is for the leader to refuse samples that are repeated.
-        if repeated := None if flights else self.standing.repeated_samples():
+        if repeated := None if self._flights else self.standing.repeated_samples():
             self.forget_work(repeated)
-        round_ = flights[-1].round + 1 if flights else next_round(self.last)
-        turns = flights[-1].turns + 1 if flights else turns_after(self.last)
-        count = len(self.shared.chains)
-        offer = self.standing.end_turn(interval, turns % count, [e.turns % count for e in flights])
-        self._flights = [*flights, _Flight(step, length, round_, turns, offer)]
+        self._flights.open(self.last, interval, step, length)
         return not repeated
 
     def hear(self, in_flight: int) -> bool:
         may_go_on = True
-        while len(self._flights) > in_flight:
-            flight, *self._flights = self._flights
+        for flight in self._flights.landed(but=in_flight):
             if flight.record is not None:
                 self._hear(flight.record)
-            self._missed_steps += flight.length * flight.is_missed
-            self.standing.tally.offer()
             may_go_on &= not (flight.is_missed or self.is_paused or self.must_leave)
         return may_go_on
 
     def forget_work(self, reason: str | None) -> None:
-        self._missed_steps = 0
+        self._flights.missed_steps = 0
         self.standing.forget(reason)
 
     def saved_work(self) -> dict[str, Any]:
-        count = len(self.shared.chains)
-        return self.standing.saved([(e.record, e.turns % count) for e in self._flights])
+        return self._flights.saved_work()
 
     def load_work(self, saved: dict[str, Any] | None, steps: int) -> None:
         self.hear(0)
-        self._missed_steps, self._has_resumed = 0, True
+        self._flights.missed_steps, self._has_resumed = 0, True
         self.standing.load(saved, steps)
 
     def note_outdated(self, round_: int) -> None:
@@ -205,41 +171,37 @@ class StoreExchange:
             self.site.member.presence.note(planned_steps=steps)
 
     def turns(self, group: Group, phase: int) -> int:
-        return self._flights[-1].turns
+        return self._flights.newest.turns
 
     def begin(self, comm: Communicator, groups: Sequence[Group], header: Header) -> Participants:
         participants = IN_JOB.begin(comm, groups, header)
         self._more_steps = 0
         if participants.finished_after:  # The first worker may be among those that are out of data.
-            own = self._flight_of(header.step).offer.turn_steps
+            own = self._flights.opened_after(header.step).offer.turn_steps
             self._more_steps = max(comm.gather(groups[0], own)) - own
         if (most := participants.all_finished_after) is None:
             return participants
         most = self._await_the_rest(header.step, most, groups[0].interval)
         return participants._replace(all_finished_after=most)
 
-    def send_ahead(
-        self,
-        step: int,
-        fragment: int,
-        coded: Iterable[tuple[ChunkAssignment, Tensor]],
-        buffers: Mapping[str, Tensor],
-    ) -> None:
-        flight = self._flight_of(step)
-        flight.transfer = self._written(flight, fragment, coded, buffers)
+    def send_ahead(self, step: int, coded: Coded, buffers: Mapping[str, Tensor]) -> None:
+        flight = self._flights.opened_after(step)
+        flight.transfer = self._written(flight, coded, buffers)
         if not self._behind:
             with self.site.leaving_on_error(step):
                 flight.transfer.upload_here()
 
     def reduce(self, outgoing: Outgoing) -> Reduction:
-        (sender,), shared, flight = outgoing.senders, self.shared, self._flight_of(outgoing.step)
+        (sender,), shared = outgoing.senders, self.shared
+        flight = self._flights.opened_after(outgoing.step)
         chain, boxes = shared.chains[sender.index], shared.boxes[sender.index]
         if describe_rule(chain.level, shared.chains) != self._rule:
             raise ValueError("across sites, the outer optimizer's settings may not change in a run")
         abstains, slots, fragment = not outgoing.shares, chain.span.tensors, sender.index
         began, coded = time.monotonic(), None if abstains else coded_by(sender)
-        transfer = flight.transfer or self._written(flight, fragment, coded, outgoing.buffers)
-        part, payload, flight.transfer = transfer.part, transfer.payload, None
+        transfer = flight.transfer or self._written(flight, coded, outgoing.buffers)
+        part, payload = transfer.part, transfer.payload
+        was_sent_ahead, flight.transfer = flight.transfer is not None, None
         more: dict[str, Any] = {"abstains": abstains, "round_seconds": self._round_seconds}
         more["frozen"] = [boxes[at - slots.start].name for at in outgoing.frozen if at in slots]
         if not abstains:
@@ -248,11 +210,12 @@ class StoreExchange:
         if self._behind or flight.round != next_round(self.last):
             # It has counted on the round before, which was missed or has come after an order.
             self._behind = self._behind or "late"
-            payload.fetcher.stop_expecting()
         else:
             record = self._received(transfer.run(outgoing.step, self.last, own), own, payload)
         if record is None:
             flight.is_missed = True
+            if was_sent_ahead:
+                self._parts.discard(transfer)
             unsent = _nothing if abstains else lambda each: part.source.values(each, payload.device)
             return Reduction(by_chunk(shared, unsent), outgoing.frozen, (), missed=True)
         self._pending = flight, record
@@ -260,8 +223,7 @@ class StoreExchange:
         # A site that has just come has kept the others waiting for longer than the record shows.
         is_usual = self.last is not None and record.lateness.keys() <= self.last.lateness.keys()
         self._round_seconds = round(max(time.monotonic() - began - waited, 0), 3) * is_usual
-        for box in shared.buffers_with(fragment):
-            outgoing.buffers[self._buffer_keys[box.name]][0] = shared.buffers[box]
+        self._parts.take_buffers(fragment, outgoing.buffers)
         frozen_everywhere = frozen_in(record.parts)
         still = [
             slot for slot, box in zip(slots, boxes, strict=True) if box.name in frozen_everywhere
@@ -272,16 +234,13 @@ class StoreExchange:
     def commit(self) -> None:
         if self._pending is not None:
             (flight, record), self._pending = self._pending, None
-            self.shared.after_outer_step(flight.turns % len(self.shared.chains))
+            self.shared.after_outer_step(flight.fragment)
             self._commit(record)
             flight.record = record
 
     def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
-        shared = self.shared
-        transfer = Transfer(self.site, shared, next_round(self.last), None, Precedent())
-        write_model(shared, model, transfer.part)
-        self._write_buffers(transfer.part, None, buffers)
-        lengths = measure(self.site, shared, transfer.part.source, None, step)
+        transfer = self._parts.model(next_round(self.last), model, buffers)
+        lengths = measure(self.site, self.shared, transfer.part.source, None, step)
         own = self._completed(self.standing.contribution("model", None), **lengths)
         record = self._received(transfer.run(step, self.last, own), own, transfer.payload)
         if record is not None:
@@ -384,38 +343,13 @@ class StoreExchange:
             return None
         return step - min(max(round((due - furthest) * interval), 1), interval)
 
-    def _flight_of(self, step: int) -> _Flight:
-        return next(flight for flight in reversed(self._flights) if flight.step == step)
-
     def _written(
-        self,
-        flight: _Flight,
-        fragment: int,
-        coded: Iterable[tuple[ChunkAssignment, Tensor]] | None,
-        buffers: Mapping[str, Tensor],
+        self, flight: Flight, coded: Coded | None, buffers: Mapping[str, Tensor]
     ) -> Transfer:
-        """Put this rank's share of the site's part together. One that abstains has none."""
-        precedent, sample = self._precedents[fragment], self._sample(fragment, flight.turns)
-        transfer = Transfer(self.site, self.shared, flight.round, fragment, precedent, sample)
-        if coded is not None:
-            write_changes(self.shared, fragment, coded, transfer.part)
-            self._write_buffers(transfer.part, fragment, buffers)
-        return transfer
-
-    def _write_buffers(
-        self, part: OwnPart, fragment: int | None, buffers: Mapping[str, Tensor]
-    ) -> None:
-        for box in self.shared.buffers_with(fragment):
-            if box.size:
-                part.write(box, buffers[self._buffer_keys[box.name]][0])
-
-    def _sample(self, fragment: int, turns: int) -> list[Item]:
         """All take the sample of the first site that has sent one, so the others need send none."""
-        if (last := self.last) is not None and last.parts and last.parts[0].site < self.name:
-            return []
-        held = sum(box.size for box in self.shared.boxes_in(fragment))
-        bytes_each = self.shared.bytes_in(fragment) / max(held, 1)
-        return self.shared.sample(fragment, turns // len(self.shared.chains), bytes_each)
+        parts = self.last.parts if self.last else []
+        has_sample = not parts or parts[0].site >= self.name
+        return self._parts.change(flight, coded, buffers, has_sample)
 
     def _completed(self, own: Contribution, **more: Any) -> Contribution:
         counts = {
@@ -443,7 +377,8 @@ class StoreExchange:
 
     def _hear(self, record: Record) -> None:
         """On the training thread, take in a record that the anchor has taken."""
-        self._missed_steps *= not record.parts
+        if record.parts:
+            self._flights.missed_steps = 0
         self.standing.hear(record, self.shared.fragment_of(record))
         self._reports.append(report_of(record))
 

@@ -70,6 +70,7 @@ class Transfer:
         site: this one.
         shared: this rank's state.
         round_: its number.
+        name: goes into the part's keys.
         fragment: the round's, or ``None`` at the end.
         precedent: what the last round of that kind has left.
         sample: a stretch of this rank's shared state, which goes along with its part.
@@ -84,6 +85,7 @@ class Transfer:
         site: Site,
         shared: SharedState,
         round_: int,
+        name: str,
         fragment: int | None,
         precedent: Precedent,
         sample: Sequence[Item] = (),
@@ -94,7 +96,7 @@ class Transfer:
         self._folder = documents.folder("data", round_)
         fetcher = Fetcher(site.store, 3 * shared.bytes_in(fragment))
         self.payload = payload = shared.payload(fetcher, site.tables, fragment)
-        key = f"{site.prefix(self._folder, payload.form.kind)}.{site.rank}"
+        key = f"{site.prefix(self._folder, name)}.{site.rank}"
         self.part = OwnPart(payload.form, fetcher, key, payload.boxes, sample)
         self._stream: Stream | None = None
         self._feedback: SliceFeedback | None = None

@@ -128,13 +128,18 @@ def test_the_count_of_steps_never_jumps_and_each_round_has_its_own_loss(tmp_path
     ]
 
 
-def test_a_site_that_misses_rounds_keeps_the_work_of_all_that_were_in_flight(tmp_path):
+def test_a_site_that_misses_rounds_keeps_the_work_of_all_that_were_in_flight(tmp_path, monkeypatch):
+    put, keys = ObjectBucket.put, []
+    monkeypatch.setattr(ObjectBucket, "put", lambda *given: (keys.append(given[1]), put(*given)))
     quick, late = (Counting(tmp_path, name, grace=0.3) for name in "ab")
-    quick.push(6, amount=0.0)
-    until(lambda: len(records(tmp_path)) == 3)
+    quick.push(2, amount=0.0)
+    until(lambda: records(tmp_path))
     quick.optimizer.close()
     assert late.finish(13) == [13] * 4
     assert hsgd.Run(tmp_path).status().sites["b"].steps == 13
+    # Others fetch parts ahead of the record, so no part may take the key of one that was given up.
+    parts = [key for key in keys if key.startswith("data/") and ".change" in key]
+    assert len(set(parts)) == len(parts)
 
 
 @pytest.mark.parametrize("order", ["pause", "set_quorum", "rewind", "stop"])
