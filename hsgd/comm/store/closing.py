@@ -143,7 +143,9 @@ class Closing:
             if waited > warn_after and len(self._sound(kind)) < terms.quorum:
                 _log.warning("%s; site %s waits", self._situation(kind), self._me.site)
                 warn_after += 60
-            store.pause(max(waited, 2 * usual), min(terms.grace / 10, 1.0))
+            # A missing site is given up on a grace after the quorum, so it looks often then.
+            over = abs(self._clock.now() - self._quorate_since.get(kind, began) - terms.grace)
+            store.pause(max(waited, 2 * usual), min(terms.grace / 10, 1.0, max(over / 4, 0.05)))
 
     def has_come(self, kind: str) -> list[str]:
         """List the sites that have made a contribution of this kind to the round.
@@ -170,6 +172,11 @@ class Closing:
         among = max(len({*come, *before}), self._terms.quorum)
         if self._leads and min(before, default=me) >= me:
             self._contributions(kind, payload, among)
+        # If the others stay away, these two will swap their parts, and can use the wait for that.
+        if len(come) == 2 < among and self._clock.now() - self._began > self._terms.grace / 2:
+            found = self._contributions(kind, payload, 2).values()
+            sound = [each for each in found if isinstance(each, Contribution) and not each.abstains]
+            self._check(payload, kind, sound, 2)
         if not self._leads:
             return None
         if not led:  # It has not looked for orders yet.
