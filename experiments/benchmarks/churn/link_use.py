@@ -39,7 +39,9 @@ def _sites(setting: Setting, name: str, count: int) -> hsgd.Sites:
 
 
 def _language_model(setting: Setting, count: int, name: str, log: Log) -> None:
-    sites, work = _sites(setting, name, count), tasks.language(int(name[1:]), batch=1)
+    # Snapshots come four times as often as by default, so that a short run has some.
+    sites = replace(_sites(setting, name, count), snapshot_after=0.25)
+    work = tasks.language(int(name[1:]), batch=1)
     inner = torch.optim.AdamW(work.model.parameters(), 3e-3, fused=True)
     optimizer = hsgd.HSGD(inner, "auto", model=work.model, sites=sites)
     stepped: list[float] = []
@@ -87,7 +89,7 @@ def time_computing(
 
 
 def computing(quick: bool, out: Path) -> list[str]:
-    runs = [(2, False, 5, 0.005)] if quick else [(*case, 600, _STEP_SECONDS) for case in _CASES[:2]]
+    runs = [(2, False, 5, 0.005)] if quick else [(*case, 300, _STEP_SECONDS) for case in _CASES[:2]]
     found = [kept(out, ("computing", run), functools.partial(time_computing, *run)) for run in runs]
     pairs = [(_named(*run[:2]), own) for run, own in zip(runs, found, strict=True)]
     rows = [(name, own["snapshots"], own["level"]) for name, own in pairs]
