@@ -22,7 +22,9 @@ _REQUESTS_IN_SERIES = 8, 12
 #: What a round's documents, listings and headers take on the leader's link, and for each site.
 _BYTES_OF_A_ROUND, _BYTES_OF_A_SITE = 14_000, 3_000
 #: The overlap follows the second longest of so many rounds, with this much to spare.
-_TIMED_ROUNDS, _SLACK = 12, 1.1
+_TIMED_ROUNDS, _SLACK = 12, 1.25
+#: The overlap stays until it is too short by this factor, so that it seldom changes.
+_TOLERATED = 1.1
 #: Until a round has been timed, the prediction is given this much to spare.
 _UNTIMED_SLACK = 1.3
 #: The gain that a shorter period must promise.
@@ -104,13 +106,15 @@ class Retiming:
 
     def __init__(self) -> None:
         self._seconds, self._steps = deque[float](maxlen=_TIMED_ROUNDS), deque[float](maxlen=3)
-        self._interval = 0
+        self._interval, self._has_just_changed = 0, False
 
     def hear(self, report: Report) -> None:
         """Take in a round."""
         self._seconds += [report.round_seconds] * bool(report.round_seconds)
         self._steps += [report.step_seconds] * bool(report.step_seconds)
-        self._interval = report.interval or self._interval
+        # The round that was in flight at a change still tells of the old interval.
+        self._interval = 0 if self._has_just_changed else report.interval or self._interval
+        self._has_just_changed = False
 
     @property
     def step_seconds(self) -> float:
@@ -144,11 +148,12 @@ class Retiming:
             max(self._interval or own, 2), max(slow_link.intervals(last.fragments, longest))
         )
         cost, kept = _with_interval(network, workload, current, common)
-        hides = kept[-1].overlap_steps >= _steps_to_hide(network, workload, last) / _SLACK
+        hides = kept[-1].overlap_steps >= _steps_to_hide(network, workload, last) / _TOLERATED
         is_good = cost <= _WORTH_NEW_TIMING * planner.predict(network, workload, best).cost
         chosen = kept if hides and is_good else best
         late, wanted = last.overlap_steps, chosen[-1].overlap_steps
-        fits = chosen[-1].period == last.period and wanted / _SLACK <= late <= 1.5 * wanted + 1
+        fits = chosen[-1].period == last.period and wanted / _TOLERATED <= late <= 1.5 * wanted + 1
+        self._has_just_changed = chosen[-1].period != last.period and late > 0
         return None if fits else chosen
 
 
