@@ -208,7 +208,7 @@ def _train(model: torch.nn.Module, optimizer: Any, orders: Path, log: Callable[.
         time.sleep(0.1)
         optimizer.zero_grad()
         (model(inputs := torch.randn(8, 8)) - inputs[:, :1]).square().mean().backward()
-        first, kind = site.position.round, orders.read_text() if orders.exists() else ""
+        first, kind = site.position.round, _order_in(orders)
         optimizer.param_groups[0]["lr"] = _RATE * (100 if kind == _SICKNESSES[0] else 1)
         if kind in _SICKNESSES:
             orders.unlink()
@@ -233,6 +233,13 @@ def _train(model: torch.nn.Module, optimizer: Any, orders: Path, log: Callable[.
         )
 
 
+def _order_in(file: Path) -> str:
+    try:
+        return file.read_text()
+    except FileNotFoundError:
+        return ""
+
+
 def _obey(folder: Path, name: str, log: Callable[..., None]) -> None:
     # This tiny model is to be sliced and drafted as a large one on a slow link would be.
     vars(slicing)["_LEAST_FETCHED"], vars(drafts)["_LEAST_SLICE_BYTES"] = 1, 0
@@ -245,11 +252,14 @@ def _obey(folder: Path, name: str, log: Callable[..., None]) -> None:
         def call(bucket: ObjectBucket, key: str, *arguments: Any) -> Any:
             if (folder / "away").exists():
                 raise Unreachable("the link is down")
-            kind = (folder / name).read_text() if (folder / name).exists() else ""
+            kind = _order_in(folder / name)
             wanted, part, goes_through = _AT_A_REQUEST.get(kind, ("", "", True))
             if request != wanted or part not in key:
                 return real(bucket, key, *arguments)
-            (folder / name).unlink()
+            try:
+                (folder / name).unlink()
+            except FileNotFoundError:  # Another of this site's requests has taken the fault.
+                return real(bucket, key, *arguments)
             time.sleep(3 * GRACE * (kind == "slow upload"))
             result = real(bucket, key, *arguments) if goes_through else None
             log("struck", key=key)

@@ -158,13 +158,22 @@ class Fetcher:
                 return not isinstance(error, Missing)
             return True
 
+        def exists(key: str) -> bool:
+            try:
+                self.store.size(key)
+            except (FileNotFoundError, Damaged) as error:
+                return isinstance(error, Damaged)
+            return True
+
         def await_(file: tuple[Stream, int, ranges.Ranges]) -> None:
             if not self._is_expecting or has_come(file):
                 return
             with polling:  # Files come one after another, so it is enough to keep asking for one.
                 began = clock.now()
-                while self._is_expecting and not has_come(file):
-                    self.store.pause(4 * (clock.now() - began + 0.1), 1.0)
+                while self._is_expecting and not exists(frames.file_key(*file[:2])):
+                    self.store.pause(2 * (clock.now() - began + 0.1), 1.0)
+            if self._is_expecting:
+                has_come(file)
 
         polling = threading.Lock()
         with contextlib.suppress(SyncError):
