@@ -35,7 +35,7 @@ class Audit(NamedTuple):
 
 def audit(updates: Sequence[Event], records: Sequence[dict[str, Any]], run: Run) -> Audit:
     """The records only say which updates count. Samples and rates come from the updates."""
-    parts = [part for record in records for part in record["parts"] if part["new_steps"]]
+    parts = [part for record in records for part in record["parts"] if part.get("new_steps")]
     found = [_updates_behind(part, updates, run) for part in parts]
     committed = sorted(itertools.chain(*found), key=lambda update: update["time"])
     counts = Counter(sample for update in committed for sample in update["samples"])

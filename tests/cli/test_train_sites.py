@@ -112,7 +112,7 @@ def test_a_late_site_takes_the_steps_that_are_left_and_status_counts_them(finish
     assert main(["status", str(finished / "store")]) == 0
     head, _, _, *rows = capsys.readouterr().out.splitlines()
     assert head.endswith("The run has taken 112 steps.")
-    assert [row.split()[-1] for row in rows[:2]] == ["100", "12"] and "loss" in rows[2]
+    assert [row.split()[-1] for row in rows[:2]] == ["100", "12"] and "reopen" in rows[2]
 
 
 def test_a_refused_site_gets_one_line_and_writes_nothing(finished, capsys):

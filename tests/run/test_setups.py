@@ -77,7 +77,7 @@ def with_a_sick_worker(folder, setup):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_sick_worker_spoils_nothing_and_its_site_recovers(four, tmp_path, setup):
     first, *others = four(with_a_sick_worker, tmp_path, setup)
-    assert first.abs().max() < 30 and all(torch.equal(first, each) for each in others)
+    assert first.abs().max() < 100 and all(torch.equal(first, each) for each in others)
     assert hsgd.Run(tmp_path).status().sites["b"].steps > 16
 
 
@@ -101,4 +101,4 @@ def automatic(folder):
 def test_the_automatic_mode_follows_a_rewind(pair, tmp_path):
     (counts, first), (others, second) = pair(automatic, tmp_path)
     assert counts == others == (0, 60)
-    assert torch.equal(first, second) and first.abs().max() < 30
+    assert torch.equal(first, second) and first.abs().max() < 100

@@ -59,7 +59,7 @@ def test_a_reader_gets_the_end_of_a_users_function_without_its_code(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("period", [1, 4], ids=["in a round", "at the end"])
 def test_sites_with_no_samples_left_still_outvote_a_bad_one(tmp_path, period):
-    with mock.patch("hsgd.sites.payload.shares_of", lambda parts: [1.0, 0.0, 0.0]):
+    with mock.patch("hsgd.sites.format.shares_of", lambda parts: [1.0, 0.0, 0.0]):
         end = run(tmp_path, Level(period, aggregate="median"), ENDS, finish=period > 1)
     assert end == (33, 33, 33, False)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -52,7 +51,6 @@ def sick_row(setting: Setting, outcome: Outcome) -> tuple[Any, ...]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parser_for(__doc__).parse_args(argv)
-    logging.getLogger("hsgd").setLevel(logging.ERROR)
 
     def outcome(setting: Setting) -> dict[str, Any]:
         return kept(flags.out / "bad_sites", setting, functools.partial(runs.outcome_of, setting))
