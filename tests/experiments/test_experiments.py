@@ -128,7 +128,8 @@ def test_the_bad_sites_experiment_shows_what_the_guard_saves(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_carbon_experiment_moves_work_to_the_clean_day(tmp_path, capsys):
+def test_the_carbon_experiment_moves_work_to_the_clean_day(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hsgd.sites.pacing._SECONDS_OF_WAITING", 600)  # Turns stay equal.
     hours = pd.date_range("2020-06-01", periods=72, freq="h")
     for name in "ab":
         pd.Series(np.repeat([400.0, 100, 400], 24), hours).to_csv(tmp_path / f"{name}.csv")
