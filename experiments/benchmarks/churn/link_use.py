@@ -106,17 +106,22 @@ def _combiner(setting: Setting, _: str, log: Log) -> None:
 
 
 def _bare_rounds(setting: Setting, count: int, name: str, log: Log) -> None:
-    """A round that blocks takes as long as the shortest period that would hide it."""
+    """Steps take no time, so a period takes as long as the shortest one that would be hidden."""
     sites = replace(_sites(setting, name, count), snapshot_after=1000)
     model = nn.ParameterList(torch.zeros(setting.values // 16) for _ in range(16))
     inner = torch.optim.SGD(model.parameters())
-    optimizer = hsgd.HSGD(inner, [hsgd.Level(1, compress="int4")], model=model, sites=sites)
+    turns = setting.period
+    level = hsgd.Level(turns, compress="int4", fragments=turns, overlap_steps=turns // 2)
+    optimizer = hsgd.HSGD(inner, [level], model=model, sites=sites)
     while True:
-        optimizer.step()
+        for _ in range(turns):
+            optimizer.step()
         log("round")
 
 
-def round_over_wire(count: int, values: int, megabits: float, has_combiner: bool) -> float:
+def round_over_wire(
+    count: int, values: int, megabits: float, has_combiner: bool, fragments: int
+) -> float:
     """The wire must bring 2 (1 - 1 / sites) parts, or one with the combiner."""
     with (
         timing.shaped(count, 1000, _ROUND_TRIP) as (setting, reshape),
@@ -127,14 +132,16 @@ def round_over_wire(count: int, values: int, megabits: float, has_combiner: bool
         for at in range(count):
             fleet.start(
                 f"s{at}",
-                functools.partial(_bare_rounds, replace(setting, values=values), count),
+                functools.partial(
+                    _bare_rounds, replace(setting, values=values, period=fragments), count
+                ),
             )
         fleet.wait(lambda: fleet.events("round", "s0"), 300)
         reshape(megabits)  # Fetching the first model on that link would take minutes.
         since = time.monotonic()
         fleet.wait(lambda: len(fleet.events("round", "s0", since)) > 8, 600)
         times = [each["time"] for each in fleet.events("round", "s0", since)][4:]
-    seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
+    seconds = (times[-1] - times[0]) / (len(times) - 1)
     parts = 1 if has_combiner else 2 * (1 - 1 / count)
     return seconds / (parts * values * _INT4_BITS / (1e6 * megabits))
 
@@ -142,10 +149,12 @@ def round_over_wire(count: int, values: int, megabits: float, has_combiner: bool
 def period(quick: bool, out: Path) -> list[str]:
     cases, values = ([(2, False)], 2**16) if quick else (_CASES, 2**22)
     targets = []
-    for count, has_combiner in cases:
-        run = count, values, 4, has_combiner
+    for (count, has_combiner), fragments in itertools.product(cases, (1, 4)):
+        run = count, values, 4, has_combiner, fragments
         found = kept(out, ("period", run), functools.partial(round_over_wire, *run))
-        what = f"a round over the wire's limit, {_named(count, has_combiner)}"
+        what = (
+            f"a period over the wire's limit, {_named(count, has_combiner)}, {fragments} fragments"
+        )
         targets.append(Target(what, found, at_most=1.2))
     return [target_table(targets)]
 
