@@ -174,8 +174,8 @@ class Closing:
             self._contributions(kind, payload, among)
         # If the others stay away, these two will swap their parts, and can use the wait for that.
         if len(come) == 2 < among and self._clock.now() - self._began > self._terms.grace / 2:
-            found = self._contributions(kind, payload, 2).values()
-            sound = [each for each in found if isinstance(each, Contribution) and not each.abstains]
+            both = self._contributions(kind, payload, 2).values()
+            sound = [each for each in both if isinstance(each, Contribution) and not each.abstains]
             self._check(payload, kind, sound, 2)
         if not self._leads:
             return None
