@@ -19,6 +19,8 @@ from hsgd.sites.slices import Slices, giver_among
 from hsgd.sites.source import Layout, Source, all_stretches, is_sample
 from hsgd.sites.tensor_io import Item, ShardBox
 
+_DRAFTS_AT_ONCE = 3
+
 
 class RankPayload:
     """Fetches what this rank needs of a round, checks it, and gives the result a stretch at a time.
@@ -55,6 +57,7 @@ class RankPayload:
         self._weighing: Weighing | None = None
         self._sampled: Sequence[Stream] = ()
         self._absent: list[Wanted] = []
+        self._is_drafted = False
 
     @property
     def is_flat(self) -> bool:
@@ -91,6 +94,7 @@ class RankPayload:
 
     def open(self, record: Record) -> None:
         """Fetch what the record needs, but for its slices. Raises ``Damaged``."""
+        self._is_drafted = record.is_drafted
         if not record.is_drafted:
             self.fetcher.stop_expecting()
         if record.mean is not None:
@@ -135,8 +139,12 @@ class RankPayload:
         # Slices come at about the same time, so it asks for one until that is there.
         if self.slices is not None and (not self._absent or has_come(self._absent[0])):
             lacking: list[Wanted] = []
-            for at in range(1, len(self._absent), step := self._files_at_once()):
+            step = _DRAFTS_AT_ONCE if self._is_drafted else self._files_at_once()
+            for at in range(1, len(self._absent), step):
                 asked = self._absent[at : at + step]
+                if lacking and self._is_drafted:  # A draft's files come one after another.
+                    lacking += asked
+                    continue
                 jobs = [functools.partial(has_come, wanted) for wanted in asked]
                 found = self.fetcher.store.clock.together(
                     [*jobs, *[self._fetch_sample] * (at == 1)]

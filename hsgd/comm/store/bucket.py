@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from hsgd.comm.background import started
 from hsgd.comm.store import folder as folders
 from hsgd.comm.store.client import Client, connect
-from hsgd.comm.store.documents import HEARTBEATS, RUN
+from hsgd.comm.store.documents import HEARTBEATS, RUN, TRIAL
 from hsgd.comm.store.faults import Damaged, Refused, Unreachable, translated
 from hsgd.comm.store.flow import AT_ONCE, REQUEST_BYTES, SMALL_BYTES, Span, Window, batches_for
 from hsgd.comm.store.pieces import Bytes, Contents, pieces_of
@@ -25,7 +25,7 @@ MOST_DOCUMENT_BYTES = 64 * 2**20
 _SILENCE = 20.0, 60.0
 #: An upload that is slower than this, in bytes a second, has stalled though the store answers.
 _SLOWEST = 8000
-_RECONNECT_AFTER = 1.0
+_RECONNECT_AFTER, _CONTENDED_AFTER = 1.0, 1.0
 
 
 class Bucket(Protocol):
@@ -80,7 +80,23 @@ class ObjectBucket:
         self._write(key, data, replace=True)
 
     def create(self, key: str, data: Contents) -> bool:
-        return self._write(key, data, replace=False)
+        """A small put that is slow to answer counts as lost once the key is seen to exist.
+
+        Sites that start together all try the same keys. A store may let those puts through one by
+        one, seconds apart, while it shows the winner's object at once.
+        """
+        write = functools.partial(self._write, key, data, replace=False)
+        if self._client.folder is not None or len(data) > SMALL_BYTES or TRIAL in key:
+            return write()
+        (thread, outcome), seconds = started(write, "hsgd upload", daemon=True), _CONTENDED_AFTER
+        while True:
+            thread.join(seconds)
+            if outcome.done():
+                return outcome.result()
+            with contextlib.suppress(FileNotFoundError):
+                self.size(key)
+                return False
+            seconds *= 2
 
     def get(self, key: str, most: int) -> Bytes:
         # A file's size is known beforehand. A document's limit says nothing: nearly all are small.

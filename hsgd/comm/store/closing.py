@@ -32,6 +32,7 @@ from hsgd.comm.store.totals import add_up
 from hsgd.errors import SyncError
 
 _log = logging.getLogger("hsgd")
+_MOST_NAMED = 16
 #: However small they are, a snapshot follows so many rounds.
 _MOST_REPLAYED = 256
 #: A site that has been silent for so many graces is not waited for at all.
@@ -145,7 +146,8 @@ class Closing:
                 warn_after += 60
             # A missing site is given up on a grace after the quorum, so it looks often then.
             over = abs(self._clock.now() - self._quorate_since.get(kind, began) - terms.grace)
-            store.pause(max(waited, 2 * usual), min(terms.grace / 10, 1.0, max(over / 4, 0.05)))
+            longest = min(terms.grace / 10, 1.0, max(over / 4, 0.05))
+            store.pause(max(waited, 2 * usual), longest, len(before) * follows)
 
     def has_come(self, kind: str) -> list[str]:
         """List the sites that have made a contribution of this kind to the round.
@@ -447,7 +449,8 @@ class Closing:
         sound, quorum = sorted(self._sound(kind)), self._terms.quorum
         faults = _listed(self._faults(kind) | self._left_out)
         state = "has no quorum" if len(sound) < quorum else "has not been closed"
-        return f"round {self.round} {state}: of {quorum} needed, {', '.join(sound)} came{faults}"
+        come = ", ".join(sound) if len(sound) <= _MOST_NAMED else len(sound)
+        return f"round {self.round} {state}: of {quorum} needed, {come} came{faults}"
 
 
 def _listed(faults: dict[str, str]) -> str:

@@ -14,6 +14,8 @@ VERSION = 2
 RUN, HEARTBEATS, SNAPSHOTS = "run.json", "sites", "snapshots"
 RECORD, LEASES, TABLES = "record.json", "leases", "tables"
 BEGINNING, PLAN, ARRIVALS, ORDERS = "beginning.json", "plan.json", "start/arrivals", "orders"
+#: Under this name, a site tries whether the store honours conditional puts.
+TRIAL = "/trial"
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Figure = Annotated[float, Meta(ge=0, le=1e300)]

@@ -85,7 +85,7 @@ def require_conditional_puts(store: Store, token: str) -> None:
 
     The protocol relies on only one site being able to write a round's record.
     """
-    key = f"start/{token}/trial"
+    key = f"start/{token}{documents.TRIAL}"
     store.create(key, b"first")
     honoured = not store.create(key, b"second")
     store.delete([key])

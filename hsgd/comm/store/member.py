@@ -50,7 +50,7 @@ class Member:
         self.keep_awake: Callable[[], object] = lambda: None
         self._saving, self._watermark_seen_at = False, 0.0
         self._is_tidying = False
-        self._waits = deque([0.0], maxlen=3)
+        self._waits = deque[float](maxlen=3)
 
     def catch_up(
         self, last: Record | None, has_state: bool, load: Load, replay: Replay
@@ -188,7 +188,7 @@ class Member:
         closing = self._contribute(last, contribution)
         self.presence.note(state="training", round=closing.round)
         began = self._store.clock.now()
-        for _ in closing.looks(contribution.kind, self.keep_awake, min(self._waits)):
+        for _ in closing.looks(contribution.kind, self.keep_awake, min(self._waits, default=0.0)):
             if not closing.record and contribution.kind == "model" and closing.has_come("change"):
                 return None
             if record := closing.record or closing.try_to_close(contribution.kind, payload):

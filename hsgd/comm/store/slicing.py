@@ -79,7 +79,7 @@ def complete(
             for number in missing:
                 if patience > 1 or takers.is_mine(number, holders[number], patience > 0.5):
                     mean.make(number)
-        store.pause(max(now - came_at, (now - began) / 4), min(grace / 10, 1.0))
+        store.pause(max(now - came_at, (now - began) / 4), min(grace / 10, 1.0), len(record.parts))
 
 
 class _Takers:

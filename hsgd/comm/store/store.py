@@ -109,13 +109,14 @@ class Store:
             self.pause(waited, 1.0)
         return holder
 
-    def pause(self, waited: float, longest: float) -> None:
+    def pause(self, waited: float, longest: float, sites: int = 2) -> None:
         """Sleep between two polls, for a tenth of the time ``waited`` so far, up to ``longest``.
 
-        Polls thus get rarer as a wait gets longer, and add a twentieth to it on average.
+        Polls thus get rarer as a wait gets longer, and add a twentieth to it on average. They are
+        also rarer among more ``sites``, which together ask at most 200 times a second.
         """
         self.require_open()
-        self.clock.sleep(min(max(waited / 10, 0.01), longest))
+        self.clock.sleep(min(max(waited / 10, max(sites, 2) / 200), longest))
 
     def require_open(self) -> None:
         """Raise ``SyncError`` if the site has left the run or the main thread has ended."""

@@ -1,8 +1,10 @@
-"""The tables that say which boxes a stream holds. Each is stored once, under its own hash."""
+"""The tables that say which boxes a stream holds. Each is stored under its own hash."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import secrets
 from collections.abc import Sequence
 
 import msgspec
@@ -27,23 +29,33 @@ class Tables:
         return name
 
     def write(self, stream: Stream) -> None:
-        """Make sure that the store has this stream's table."""
-        if stream.table in self._unwritten:
-            self.store.write(_key(stream.table), {"entries": self._known[stream.table]})
-            self._unwritten.remove(stream.table)
+        """Make sure that the store has this stream's table.
+
+        Sites that start together all find it missing. Each then writes a copy under a key of its
+        own, since stores let writes to one key through at about one a second.
+        """
+        if (name := stream.table) in self._unwritten:
+            if self._stored(name) is None:
+                key = f"{TABLES}/{name}/{secrets.token_hex(8)}.json"
+                self.store.write(key, {"entries": self._known[name]})
+            self._unwritten.discard(name)
 
     def read(self, stream: Stream) -> Sequence[Entry]:
         """Return this stream's entries, without its sample. Raises ``Damaged``."""
-        if stream.table not in self._known:
-            found = self.store.read(key := _key(stream.table), dict[str, list[Entry]]) or {}
-            if _hash(entries := found.get("entries", [])) != stream.table:
-                raise Damaged(f"{key} is missing, or fails its checksum")
-            self._known[stream.table] = entries
-        return self._known[stream.table]
+        if (name := stream.table) not in self._known:
+            if (entries := self._stored(name)) is None:
+                raise Damaged(f"{TABLES}/{name} is missing, or fails its checksum")
+            self._known[name] = entries
+        return self._known[name]
 
-
-def _key(name: str) -> str:
-    return f"{TABLES}/{name}.json"
+    def _stored(self, name: str) -> Sequence[Entry] | None:
+        """Read the first sound copy of a table."""
+        for key in self.store.keys(f"{TABLES}/{name}"):
+            with contextlib.suppress(Damaged):
+                found = self.store.read(key, dict[str, list[Entry]]) or {}
+                if _hash(entries := found.get("entries", [])) == name:
+                    return entries
+        return None
 
 
 def _hash(entries: Sequence[Entry]) -> str:
