@@ -27,21 +27,23 @@ def measure(
 
     They are of the decoded values, as the other sites will see them.
     """
-    lengths, is_coded = defaultdict[str, list[Tensor]](list), shared.formats.of(fragment).is_coded
+    lengths, is_coded = dict[str, Tensor](), shared.formats.of(fragment).is_coded
+
+    def add(key: str, values: Tensor) -> None:
+        # A list of small tensors would keep the C heap from reusing each stretch's memory.
+        length = vector_norm(values)
+        lengths[key] = torch.hypot(lengths[key], length) if key in lengths else length
+
     for chain, position, box in shared.held.values():
         at, anchor = shared.chains.index(chain), chain.anchor_of(position).view(-1)
         for stretch in stretches_of(box) if fragment in (None, at) and box.sends else ():
             values = part.values(stretch, anchor.device)
-            lengths[str(at)].append(
-                vector_norm(values if is_coded else values - anchor[stretch.part])
-            )
-            lengths[_ANCHOR].append(vector_norm(anchor[stretch.part]))
+            add(str(at), values if is_coded else values - anchor[stretch.part])
+            add(_ANCHOR, anchor[stretch.part])
     for box, before in shared.buffers_with(fragment).items():
         for stretch in stretches_of(box) if box.sends and box.dtype.is_floating_point else ():
             change = part.values(stretch).to(sum_dtype(box.dtype)) - before.view(-1)[stretch.part]
-            lengths[BUFFERS].append(
-                vector_norm(change.nan_to_num_(0.0, 0.0, 0.0))
-            )  # Of a mask too.
+            add(BUFFERS, change.nan_to_num_(0.0, 0.0, 0.0))  # A mask may hold infinities.
     total = defaultdict[str, float](float)
     for of_rank in site.dispatch.gather({k: _square(own) for k, own in lengths.items()}, step):
         for key, square in of_rank.items():
@@ -50,7 +52,7 @@ def measure(
     return {"anchor_length": found.pop(_ANCHOR, 0.0), "lengths": found}
 
 
-def _square(lengths: list[Tensor]) -> float:
+def _square(length: Tensor) -> float:
     """The host waits for a device once here, and not for each stretch."""
-    total = sum(length * length for length in torch.stack(lengths).tolist())
+    total = (value := float(length)) * value
     return min(total, _LONGEST) if math.isfinite(total) else _LONGEST
