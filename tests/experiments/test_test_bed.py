@@ -59,6 +59,7 @@ def test_the_round_benchmark_counts_bytes_and_feels_the_link(tmp_path):
     assert min(far["ms"].values()) > 1e3 * round_speed.ROUND_TRIP / 2 and len(results) == 6
 
 
+@pytest.mark.slow
 def test_compression_saves_what_it_should_by_the_interfaces_counters():
     with sites_or_skip(2):
         _, targets = option_speed.compression(quick=True)

@@ -48,6 +48,7 @@ def test_the_lora_example_survives_a_death_and_exports_its_adapter(tmp_path):
     assert after < before - 0.01 and (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_lightning_example_trains(pair):
     *_, steps, _, error = pair(as_under_torchrun, run_script, "lightning_strategy.py")[0]
     assert steps == "130," and float(error) < 0.05

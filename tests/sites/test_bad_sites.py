@@ -36,6 +36,7 @@ def bowls(store, count, **options):
 
 
 @pytest.mark.parametrize(("count", "sick", "sound_rounds"), [(2, 0, 3), (2, 1, 0), (3, 0, 0)])
+@pytest.mark.sampled(3)
 def test_a_site_whose_rate_is_100_times_too_high_is_left_out_for_as_long_as_that_lasts(
     tmp_path, caplog, count, sick, sound_rounds
 ):

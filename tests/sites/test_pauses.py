@@ -5,6 +5,8 @@ import signal
 import threading
 import time
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -84,6 +86,7 @@ def test_a_job_follows_its_hours_and_a_stop_ends_a_pause(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("overlap", [0, 1])
+@pytest.mark.sampled(2)
 def test_a_paused_site_holds_nobody_up_and_catches_up(tmp_path, overlap):
     levels, flag = [Level(2, overlap_steps=overlap)], tmp_path / "pause"
     with jobs(tmp_path / "store", 2, levels, quorum=1, grace=1000) as (a, b):
@@ -125,7 +128,8 @@ def a_site_of_two(store):
 
 
 @pytest.mark.slow
-def test_a_site_waits_past_its_timeout_for_a_quorum_that_is_only_paused(tmp_path):
-    with LocalWorkers(3, import_once=True) as pool:
-        first, second, third = pool.run(a_site_of_two, tmp_path, timeout=100)
+def test_a_site_waits_past_its_timeout_for_a_quorum_that_is_only_paused():
+    # The store is in memory, since a busy disk can hold a write for longer than this timeout.
+    with TemporaryDirectory(dir="/dev/shm") as store, LocalWorkers(3, import_once=True) as pool:
+        first, second, third = pool.run(a_site_of_two, Path(store), timeout=100)
     assert torch.equal(first, second) and torch.equal(first, third)

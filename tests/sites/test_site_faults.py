@@ -64,6 +64,7 @@ def test_every_sickness_and_order_on_a_folder(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_every_kind_of_fault_on_s3_and_a_minute_without_it(server, tmp_path):
     with trial_on(tmp_path, server.url("faults"), server.options) as trial:
         for at, kind in enumerate(site_faults.KINDS):
@@ -72,8 +73,10 @@ def test_every_kind_of_fault_on_s3_and_a_minute_without_it(server, tmp_path):
         trial.strike("freeze", random.Random(0), 10)
         assert trial.verdict()["rounds"] > before + 12  # which takes a snapshot to make up
         server.process.send_signal(signal.SIGSTOP)
-        time.sleep(60)
-        server.process.send_signal(signal.SIGCONT)
+        try:
+            time.sleep(60)
+        finally:  # Later tests share the server.
+            server.process.send_signal(signal.SIGCONT)
         trial.recover()
 
 

@@ -115,6 +115,7 @@ def test_sites_of_unlike_sizes_equal_one_job(ranks, tmp_path, rule):
 
 
 @pytest.mark.parametrize("codec", [None, "bf16", "int8"])
+@pytest.mark.sampled(3)
 def test_sites_may_shard_differently(ranks, tmp_path, codec):
     outer = nesterov(0.7, 0.5) if codec == "int8" else "flat"
     level = Level(3, outer_optimizer=outer, compress=codec, overlap_steps=int(bool(codec)))

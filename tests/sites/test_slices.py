@@ -375,6 +375,7 @@ def drafting(store, monkeypatch, combining, count=3):
 
 
 @pytest.mark.parametrize("combiner", [False, True])
+@pytest.mark.sampled(2)
 def test_the_mean_comes_down_while_the_parts_are_still_going_up(
     tmp_path, monkeypatch, combining, combiner
 ):

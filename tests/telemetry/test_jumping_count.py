@@ -1,5 +1,7 @@
 """The monitor of a site whose count other sites move on."""
 
+import pytest
+
 import hsgd
 from hsgd.cli.main import main
 from hsgd.telemetry.findings import totals_of
@@ -17,7 +19,12 @@ def short_turns(group, folder):
     optimizer.close()
 
 
-def test_a_site_with_short_turns_logs_its_steps_and_measures_divergence(ranks, tmp_path):
+@pytest.mark.slow
+def test_a_site_with_short_turns_logs_its_steps_and_measures_divergence(
+    ranks, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("hsgd.sites.pacing._SECONDS_OF_WAITING", 600)  # Turns keep their length.
+
     def long_turns():
         other = site_jobs.Job(tmp_path / "store", "b", [hsgd.Level(20)], worker=2)
         hsgd.Monitor(other.optimizer, divergence_every=80, flops=False)
