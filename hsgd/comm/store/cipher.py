@@ -83,7 +83,7 @@ class Cipher:
         if len(sealed) != sealed_size(size):
             raise _forged(key)
         segments = {at: view[slice(*stored_span(at))] for at in range(_segments(size))}
-        (data,), version = self.open_spans(key, header, segments, [(0, max(size, 1))])
+        (data,), version = self.open_spans(key, header, segments, [(0, size)])
         return data, version
 
     def open_spans(
@@ -105,13 +105,14 @@ class Cipher:
 
         def plain(start: int, stop: int) -> bytes:
             # A BytesIO hands over what was written into it as bytes, without a copy.
-            result = io.BytesIO(bytes(max(min(stop, size) - start, 0)))
+            result = io.BytesIO(bytes(max(stop - start, 0)))
             for number in segments_of([(start, stop)]):
                 offset = number * SEGMENT_BYTES
                 result.write(opened(number)[max(start - offset, 0) : stop - offset])
             return result.getvalue()
 
-        return [plain(start, stop) for start, stop in spans], version
+        opened(min(segments))  # This proves the header, and so the size at which spans are cut.
+        return [plain(start, min(stop, size)) for start, stop in spans], version
 
     def _aead(self, key: str, header: bytes) -> AESGCM:
         return AESGCM(HKDFExpand(SHA256(), 32, header + key.encode()).derive(self._for_objects))

@@ -66,9 +66,11 @@ class EncryptedBucket:
     def ranges(self, key: str, spans: Sequence[tuple[int, int]]) -> Sequence[Bytes]:
         if not (numbers := segments_of(spans)):
             return [b"" for _ in spans]
+        began, wanted = next(self._numbers), [HEADER_SPAN, *map(stored_span, numbers)]
+        header, *bodies = self._stored.ranges(self._name(key), wanted)
+        if not bodies[0]:  # Sites guess at files' lengths, so this is no sign of a forgery.
+            raise Damaged(f"{key} ends before the bytes that were asked for")
         with self._naming_faults():
-            began, wanted = next(self._numbers), [HEADER_SPAN, *map(stored_span, numbers)]
-            header, *bodies = self._stored.ranges(self._name(key), wanted)
             segments = dict(zip(numbers, bodies, strict=True))
             found, version = self._cipher.open_spans(key, header, segments, spans)
             self._require_newest(key, version, began)

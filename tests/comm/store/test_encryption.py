@@ -45,6 +45,16 @@ def test_objects_and_their_ranges_come_back(tmp_path, size):
     assert [path.name for path in files_in(tmp_path)] == ["key.json"]
 
 
+def test_a_range_past_the_end_is_cut_short_and_raises_no_alarm(tmp_path, caplog):
+    """Sites fetch ahead by the last round's lengths, which a change in the link's speed alters."""
+    (store := opened(tmp_path)).put("a/b", DATA)
+    assert store.ranges("a/b", [(SEGMENT, 9 * SEGMENT)]) == [DATA[SEGMENT:]]
+    for start in (4 * SEGMENT, 400 * SEGMENT):
+        with pytest.raises(Damaged):
+            store.ranges("a/b", [(start, start + 5)])
+    assert not caplog.messages
+
+
 def test_a_range_fetches_only_its_segments(tmp_path, monkeypatch):
     (store := opened(tmp_path)).put("a/b", DATA)
     asked, real = [], ObjectBucket.ranges
