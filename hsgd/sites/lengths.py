@@ -54,5 +54,6 @@ def measure(
 
 def _square(length: Tensor) -> float:
     """The host waits for a device once here, and not for each stretch."""
-    total = (value := float(length)) * value
+    value = float(length)
+    total = value * value  # A power would raise where this gives infinity.
     return min(total, _LONGEST) if math.isfinite(total) else _LONGEST

@@ -161,8 +161,10 @@ class Fetcher:
         def exists(key: str) -> bool:
             try:
                 self.store.size(key)
-            except (FileNotFoundError, Damaged) as error:
-                return isinstance(error, Damaged)
+            except FileNotFoundError:
+                return False
+            except Damaged:  # It is there, and the real fetch will say what is wrong with it.
+                pass
             return True
 
         def await_(file: tuple[Stream, int, ranges.Ranges]) -> None:
