@@ -166,7 +166,7 @@ def _schedule(section: _Section) -> None:
     add, span = section("the job"), {"type": quantities.duration, "metavar": "DURATION"}
     add("--site", nargs="+", action="append", required=True,
         metavar=("NAME FILE SPEED KW", "KEY=VALUE"),
-        help="its forecast as CSV, work a second and kilowatts; zone=, column=, time=")  # fmt: skip
+        help="its forecast as CSV, work a second and kilowatts; zone=, unit= and so on")  # fmt: skip
     add("--work", type=quantities.count, required=True, help="such as samples, as in 2.5B")
     add("--deadline", type=quantities.deadline, required=True, help="a time, or as in 72h")
     add("--start", type=quantities.moment, help="(default: now, or the forecasts' start)")
@@ -175,6 +175,13 @@ def _schedule(section: _Section) -> None:
     add("--slot", **span, help="(default: the longest of the forecasts' steps)")
     add("--fill-gaps", **span, default="0h", help="the longest gap in a forecast to fill in")
     add("-o", "--out", type=_path, default="hours.json", help="with a plot beside it")
+    add = section("what the files do not state: for all sites, or as KEY=VALUE after one --site")
+    add("--zone", help="of the times, as in Europe/Berlin, UTC or UTC+2")
+    add("--unit", help="of the values, as in g/kWh, lbs/MWh or EUR/MWh")
+    add("--time", metavar="NAME", help="the column of times")
+    add("--column", metavar="NAME", help="the column of values")
+    add("--stamps", choices=("start", "end"), help="which of these a time is to its period")
+    add("--dates", choices=("day-first", "month-first"), help="how to read 01/02/2020")
 
 
 def _reading(add: Callable[..., object]) -> None:
@@ -183,6 +190,7 @@ def _reading(add: Callable[..., object]) -> None:
     add("--layout", help="bands-first, bands-last, or the axes as letters from t, c, h and w")
     add("--fill-value", type=float, help="marks missing values (default: the file's, or -9999)")
     add("--ignore-coordinates", action="store_true", help="match pixels and frames by position")
+    add("--extrapolate", action="store_true", help="take data far outside the model's range")
     add("--cache", type=_path, help="folder for normalised data (default: ~/.cache/hsgd)")
 
 
