@@ -166,7 +166,7 @@ def _schedule(section: _Section) -> None:
     add, span = section("the job"), {"type": quantities.duration, "metavar": "DURATION"}
     add("--site", nargs="+", action="append", required=True,
         metavar=("NAME FILE SPEED KW", "KEY=VALUE"),
-        help="its forecast as CSV, work a second and kilowatts; zone=, unit= and so on")  # fmt: skip
+        help="its forecast as CSV, work a second and kilowatts; zone=, unit=, ...")  # fmt: skip
     add("--work", type=quantities.count, required=True, help="such as samples, as in 2.5B")
     add("--deadline", type=quantities.deadline, required=True, help="a time, or as in 72h")
     add("--start", type=quantities.moment, help="(default: now, or the forecasts' start)")

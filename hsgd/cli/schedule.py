@@ -10,13 +10,15 @@ from hsgd.cli.flags import UsageError
 from hsgd.power.scheduling import PlannedHours, SiteForecast, plan_hours
 
 _MOST_SHOWN = 20
+_FILE_OPTIONS = "zone", "unit", "time", "column", "stamps", "dates"
 
 
 def print_schedule(flags: Namespace) -> None:
     if (out := flags.out).suffix != ".json":
         raise UsageError(f"--out must name a .json file, got {out}")
     try:
-        sites = dict(_site(*each) for each in flags.site)
+        for_all = {name: getattr(flags, name) for name in _FILE_OPTIONS}
+        sites = dict(_site(words, for_all) for words in flags.site)
         if len(sites) < len(flags.site):
             raise UsageError("each --site needs a name of its own")
         names = "quorum", "shortest", "start", "slot", "fill_gaps"
@@ -34,13 +36,14 @@ def print_schedule(flags: Namespace) -> None:
         print(f"To follow it: hsgd.Pauses(optimizer, {str(out)!r}), or hsgd train --hours {out}")
 
 
-def _site(*words: str) -> tuple[str, SiteForecast]:
-    options = dict(each.partition("=")[::2] for each in words[4:])
-    if len(words) < 4 or not options.keys() <= {"zone", "column", "time"}:
-        raise UsageError("--site takes NAME FILE SPEED KILOWATTS, and then zone=, column= or time=")
+def _site(words: list[str], for_all: dict[str, str | None]) -> tuple[str, SiteForecast]:
+    options = for_all | dict(word.partition("=")[::2] for word in words[4:])
+    if len(words) < 4 or options.keys() != for_all.keys() or "" in options.values():
+        keys = ", ".join(f"{name}=" for name in _FILE_OPTIONS)
+        raise UsageError(f"--site takes NAME FILE SPEED KILOWATTS, and then any of {keys}")
     name, file, speed, power = words[:4]
-    figures = {"speed": quantities.count(speed), "kilowatts": quantities.kilowatts(power)}
-    return name, SiteForecast(file, **figures, **options)  # type: ignore[arg-type]
+    kilowatts = quantities.kilowatts(power)
+    return name, SiteForecast(file, speed=quantities.count(speed), kilowatts=kilowatts, **options)
 
 
 def _lines(planned: PlannedHours) -> list[str]:

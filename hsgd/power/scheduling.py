@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta, timezone
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,9 +33,14 @@ class SiteForecast:
         forecast: carbon intensity or price: a CSV file, or a pandas Series with an index of times.
         speed: work a second, such as samples.
         kilowatts: what it draws beyond its idle power.
-        column: of the file, where several hold numbers.
-        zone: of times that state none, such as ``"Europe/Berlin"``. By default UTC.
-        time: the file's column of times, where it has several.
+        column: the title or number of the file's values, where several columns hold numbers.
+        zone: of times that state none, such as ``"Europe/Berlin"`` or ``"UTC"``.
+        time: the title or number of the file's times, where it has several such columns.
+        unit: of values whose title, or whose Series' name, states none, such as ``"g/kWh"``,
+            ``"lbs/MWh"`` or ``"EUR/MWh"``.
+        stamps: whether a time is the ``"start"`` or the ``"end"`` of its period. It is the start,
+            unless the file says otherwise.
+        dates: ``"day-first"`` or ``"month-first"``, where the file's dates could be either.
     """
 
     forecast: Any
@@ -46,10 +50,17 @@ class SiteForecast:
     column: str | None = None
     zone: str | None = None
     time: str | None = None
+    unit: str | None = None
+    stamps: str | None = None
+    dates: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("speed", self.speed)
         require_positive("kilowatts", self.kilowatts)
+        if self.stamps not in (None, "start", "end"):
+            raise ValueError(f"stamps must be start or end, got {self.stamps!r}")
+        if self.dates not in (None, "day-first", "month-first"):
+            raise ValueError(f"dates must be day-first or month-first, got {self.dates!r}")
 
 
 @dataclass(frozen=True)
@@ -102,23 +113,23 @@ def plan_hours(
 
     Args:
         work: in the unit of the sites' speeds.
-        deadline: a time, or the time allowed from ``start``. Times with no zone are in UTC.
+        deadline: a time with its zone, or the time allowed from ``start``.
         quorum: the fewest sites that may train at a time.
         shortest: stretch of training, since each pause has a cost.
-        start: by default now or, if the forecasts do not cover that, their first shared time.
+        start: a time with its zone. By default now or, if the forecasts do not cover that, their
+            first shared time.
         slot: by default the longest of the forecasts' steps.
         fill_gaps: the longest gap in a forecast that is filled in, rather than refused.
     """
     if not all(map(importlib.util.find_spec, ("pandas", "scipy"))):
         raise ImportError('planning hours needs the schedule extra: pip install "hsgd[schedule]"')
-    from hsgd.power import solver
+    from hsgd.power import reading, solver
 
     require_positive("work", work)
     if require_int("quorum", quorum, 1) > len(sites):
         raise ValueError(f"a quorum of {quorum} needs as many sites, and there are {len(sites)}")
-    found = {name: _about(name, each, _forecast_of, each) for name, each in sites.items()}
-    if len(units := {each.unit for each in found.values()}) > 1:
-        raise ValueError(f"the forecasts are in different units: {', '.join(sorted(units))}")
+    found = {name: _about(name, site, reading.forecast_of, site) for name, site in sites.items()}
+    unit = _shared_unit(found)
     length = max(e.step for e in found.values()) if slot is None else slot.total_seconds()
     edges = _edges(found, start, deadline, require_positive("slot, in seconds,", length))
     limit = fill_gaps.total_seconds()
@@ -134,17 +145,32 @@ def plan_hours(
     runs, gap = solver.cheapest(costs, speeds, work, quorum, least, _SOLVER_SECONDS)
     hours = {name: _stretches(row, edges) for name, row in zip(sites, runs, strict=True)}
     at_once = float(costs[:, : solver.slots_at_once(speeds, work)].sum())
-    notes = {name: each.note for name, each in found.items()}
+    notes = {name: _note(forecast) for name, forecast in found.items()}
     cost = float(costs[runs].sum())
-    return PlannedHours(hours, cost, at_once, units.pop(), gap, edges, rates, runs, notes)
+    return PlannedHours(hours, cost, at_once, unit, gap, edges, rates, runs, notes)
 
 
-def _forecast_of(site: SiteForecast) -> Forecast:
-    from hsgd.power import forecasts
+def _shared_unit(found: Mapping[str, Forecast]) -> str:
+    from hsgd.power.units import VAGUE
 
-    if isinstance(site.forecast, str | os.PathLike):
-        return forecasts.read(Path(site.forecast).expanduser(), site.column, site.zone, site.time)
-    return forecasts.from_series(site.forecast, site.zone)
+    units = {forecast.unit for forecast in found.values()}
+    listed = ", ".join(f"{name}'s is in {forecast.unit}" for name, forecast in found.items())
+    if len(found) > 1 and units & VAGUE.keys():
+        raise ValueError(
+            f"the forecasts may be in different currencies ({listed}): say which, as in "
+            "unit=USD/MWh or unit='EUR cents/kWh'"
+        )
+    if len(units) > 1:
+        raise ValueError(
+            f"the forecasts cannot be compared ({listed}): give carbon for all sites, or prices "
+            "that you have converted to one currency"
+        )
+    return units.pop()
+
+
+def _note(forecast: Forecast) -> str:
+    mean = np.average(forecast.values, weights=forecast.ends - forecast.starts)
+    return "; ".join(filter(None, [forecast.note, f"{mean:.4g} {forecast.unit} a kWh on average"]))
 
 
 def _about(name: str, site: SiteForecast, job: Any, *arguments: Any) -> Any:
@@ -161,9 +187,12 @@ def _edges(
     from hsgd.power.forecasts import shown
 
     def seconds(moment: datetime) -> float:
-        return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
+        if moment.tzinfo is None:
+            written = f"{moment:%Y-%m-%dT%H:%M}"
+            raise ValueError(f"{written} needs its time zone, as in {written}+02:00 or {written}Z")
+        return moment.timestamp()
 
-    first = max(each.times[0] for each in found.values())
+    first = max(each.start for each in found.values())
     if start is not None:
         first = seconds(start)
     elif first < time.time() < min(each.end for each in found.values()):
@@ -174,9 +203,9 @@ def _edges(
     if (slots := math.floor(allowed / slot + 1e-9)) < 1:
         raise ValueError(f"the deadline leaves no whole slot after the start, {shown(first)}")
     for name, each in found.items():
-        if first < each.times[0] or first + slots * slot > each.end:
+        if first < each.start or first + slots * slot > each.end:
             raise ValueError(
-                f"{name}'s forecast is from {shown(each.times[0])} to {shown(each.end)}, and must "
+                f"{name}'s forecast is from {shown(each.start)} to {shown(each.end)}, and must "
                 f"cover the {allowed / 3600:.4g} hours from {shown(first)}"
             )
     if slots * len(found) > MOST_CHOICES:

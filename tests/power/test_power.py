@@ -1,4 +1,4 @@
-"""Forecasts as they are saved, and the solver against trying everything."""
+"""The solver against trying everything, the command, and timetables."""
 
 import itertools
 from datetime import datetime, timedelta, timezone
@@ -9,149 +9,12 @@ import pytest
 
 import hsgd
 from hsgd.cli.main import main
-from hsgd.power import forecasts, titles
 from tests.sites.site_jobs import Job
 
 HOUR = timedelta(hours=1)
-#: Across the night on which Berlin's clocks went back.
 TIMES = pd.date_range("2020-10-24", periods=60, freq="h", tz="UTC")
-BERLIN = TIMES.tz_convert("Europe/Berlin")
 VALUES = np.random.default_rng(0).uniform(20, 1500, 60).round(1)
 CLEAN = pd.Series(VALUES, TIMES)
-
-
-def lines(row, times=TIMES, head="Time,Carbon Intensity"):
-    return "\n".join([head, *(row(*each) for each in zip(times, VALUES, strict=True))]) + "\n"
-
-
-def iso(time, value):
-    return f"{time:%Y-%m-%d %H:%M:%S},{value}"
-
-
-def beside_utc(time, value):
-    return f"{time:%Y-%m-%d %H:%M},{iso(time.tz_convert('UTC'), value)}"
-
-
-def german(value):
-    return f"{value:,.1f}".translate(str.maketrans(",.", ".,"))
-
-
-FILES = {
-    "plain": (lines(iso), {}),
-    "no header": (lines(iso, head=""), {}),
-    "title, mark and footer": ("\ufeffGrid data\n\n" + lines(iso) + "\nSource: us\n", {}),
-    "newest first": ("t,v\n" + "\n".join(lines(iso).splitlines()[:0:-1]), {}),
-    "joined": (lines(iso) + lines(iso), {}),
-    "offsets": (lines(lambda t, v: f"{v}\t{t.isoformat()}", BERLIN, "co2\twhen"), {}),
-    "local": (lines(iso, BERLIN), {"zone": "Europe/Berlin"}),
-    "spans": (
-        lines(
-            lambda t, v: f"{t:%d.%m.%Y %H:%M} - {t + HOUR:%d.%m.%Y %H:%M};{german(v)};DE",
-            BERLIN,
-            "MTU (CET/CEST);Wert;Zone",
-        ),
-        {},
-    ),
-    "American": (lines(lambda t, v: f'{t:%m/%d/%Y},{t:%I:%M %p},"{v:,}"', head="Day,Hour,g"), {}),
-    "seconds": (lines(lambda t, v: f"{t.timestamp():.0f},7,{v}", head="ts,id,intensity"), {}),
-    "chosen": (lines(lambda t, v: f"{iso(t, v)},1", head="t,Direct,LCA"), {"column": "direct"}),
-    "pounds": (lines(lambda t, v: iso(t, v / 0.45359237), head="t,MOER (lbs/MWh)"), {}),
-    "a share": (lines(lambda t, v: f"{iso(t, 1)},{v}", head="t,Low carbon %,gCO₂eq/kWh"), {}),
-    "named zone": (lines(iso, BERLIN, "Time (Europe/Berlin),g"), {}),
-    "abbreviated zone": (lines(iso, BERLIN, "time_cet,g"), {}),
-    "zone after each": (lines(lambda t, v: f"{t:%Y-%m-%d %H:%M %Z},{v}", BERLIN), {}),
-    "zone in one word": (lines(iso, BERLIN, "TimeCET,g"), {}),
-    "offset given": (lines(iso, TIMES + 2 * HOUR, "Time (UTC+2),g"), {"zone": "UTC+2"}),
-    "local first": (lines(beside_utc, BERLIN, "HourDK,HourUTC,CO2"), {}),
-    "local chosen": (
-        lines(beside_utc, BERLIN, "HourDK,HourUTC,CO2"),
-        {"zone": "Europe/Berlin", "time": "hourdk"},
-    ),
-    "issued first": (lines(lambda t, v: f"{t - 24 * HOUR},{iso(t, v)}", head="issued_at,t,g"), {}),
-    "ends": (lines(iso, TIMES + HOUR, "Interval Ending,g"), {}),
-    "end first": (lines(lambda t, v: f"{t + HOUR},{iso(t, v)}", head="end,start,g"), {}),
-    "hours from one": (lines(lambda t, v: f"{t:%F},{t.hour + 1},{v}", head="Date,Hour,g"), {}),
-    "24:00": (lines(lambda t, v: f"{t:%F},{t.hour + 1}:00,{v}", head="Date,Hour Ending,g"), {}),
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_every_spelling_gives_the_same_forecast(name, tmp_path):
-    text, options = FILES[name]
-    (path := tmp_path / "a.csv").write_text(text, newline="\r\n")
-    found = forecasts.read(path, *map(options.get, ("column", "zone", "time")))
-    assert found.times.tolist() == [each.timestamp() for each in TIMES] and found.unit == "g CO2"
-    np.testing.assert_allclose(found.values, VALUES)
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        (lines(iso, BERLIN), "several values for 2020-10-25 02:00.*zone="),
-        (lines(iso, head="Time (local),g"), "give their zone"),
-        (lines(iso, head="Time (PT),g"), "give their zone"),
-        (lines(iso, head="Time (Eastern Time),g"), "give their zone"),
-        (lines(iso, head="New York time,g"), "give their zone"),
-        (lines(iso, head="HourDK,g"), "give their zone"),
-        (lines(iso, head="Time (UK),g"), "give their zone"),
-        (lines(beside_utc, BERLIN, "a,b,g"), "time=NAME, among 'a', 'b'"),
-        (lines(lambda t, v: iso(t, v).replace(".", ",")), "two uses of the comma"),
-        (lines(lambda t, v: f"{t:%F},{t.hour + 1},{v}", head="Date,Period,co2"), "times of day"),
-        (lines(iso, head="datetime_beginning_ept,g"), "give their zone"),
-        (lines(lambda t, v: f"{iso(t, v)},PDT", head="t,g,Time Zone"), "give their zone"),
-        (lines(iso, head="t,intensity per MWh"), "no mass or currency"),
-        (lines(iso).replace(f",{VALUES[5]}", ",-9999"), "no values from 2020-10-24 05:00"),
-        (lines(iso).replace(f",{VALUES[5]}", ",-1"), "line 7 .*below zero"),
-        (lines(lambda t, v: f"{iso(t, v)},1", head="t,a,b"), "column=NAME, among 'a', 'b'"),
-        (lines(lambda t, v: f"{t:%Y-%m-%d %H:%M};1,234", head="t;v"), "decimal comma"),
-        (lines(iso).replace("10-24 05", "10-44 05"), "line 7"),
-        (lines(iso).replace(f",{VALUES[5]}", ",12x"), "line 7"),
-        (lines(iso).replace(f",{VALUES[5]}", ",n/a"), "no values from 2020-10-24 05:00.*60min"),
-        ("t,v\n01/02/2020 00:00,1\n01/02/2020 01:00,2\n", "day or the month first"),
-        ("t,v\n43983.0,1\n43983.5,2\n", "no rows with both a time"),
-        ("", "no rows with both a time"),
-    ],
-)
-def test_what_is_ambiguous_is_named(text, shown, tmp_path):
-    (path := tmp_path / "a.csv").write_text(text)
-    with pytest.raises(ValueError, match=f"oslo's forecast, .*{shown}"):
-        hsgd.plan_hours({"oslo": hsgd.SiteForecast(path, speed=1, kilowatts=1)}, 1, 10 * HOUR)
-
-
-@pytest.mark.parametrize(
-    ("title", "unit", "factor"),
-    [
-        ("co2_lbs_mwh", "g CO2", 0.45359237),
-        ("co2_kg_kwh", "g CO2", 1e3),
-        ("kg CO2 eq/kWh", "g CO2", 1e3),
-        ("t CO2-e/MWh", "g CO2", 1e3),
-        ("CO2/kWh", "g CO2", 1),
-        ("EUR per MWh", "EUR", 1e-3),
-        ("price_eur_per_mwh", "EUR", 1e-3),
-        ("Preis [€/MWh]", "EUR", 1e-3),
-        ("NOK/kWh", "NOK", 1),
-        ("Price (ct/kWh)", "cents", 1),
-        ("LMP", "in price", 1),
-    ],
-)
-def test_units_come_from_the_header(title, unit, factor):
-    assert titles.unit_in(title) == (unit, pytest.approx(factor))
-
-
-@pytest.mark.parametrize(
-    "title",
-    [
-        "Time",
-        "Datetime (UTC)",
-        "Date (DD/MM/YYYY HH:MM)",
-        "Time (AM/PM)",
-        "SETTLEMENT_DATE",
-        "Interval Start",
-        "Greenwich Mean Time (GMT)",
-    ],
-)
-def test_a_title_that_names_no_other_zone_means_utc(title):
-    assert titles.zone_in(title) == "UTC"
 
 
 def cheapest_of_all(costs, speeds, work, quorum, shortest):
@@ -178,7 +41,9 @@ def test_the_solver_matches_brute_force(seed):
     work = random.integers(1, speeds.sum() * slots + 1)
     quorum, shortest = int(random.integers(1, count + 1)), int(random.integers(1, 4))
     sites = {
-        str(at): hsgd.SiteForecast(pd.Series(row, TIMES[:slots]), speed=int(v), kilowatts=int(p))
+        str(at): hsgd.SiteForecast(
+            pd.Series(row, TIMES[:slots], name="EUR/kWh"), speed=int(v), kilowatts=int(p)
+        )
         for at, (row, v, p) in enumerate(zip(rates, speeds, power, strict=True))
     }
     found = hsgd.plan_hours(
@@ -193,22 +58,31 @@ def test_the_solver_matches_brute_force(seed):
 
 
 def test_the_command(tmp_path, capsys):
-    (fine := tmp_path / "fine.csv").write_text(lines(iso))
-    CLEAN.resample("15min").ffill().drop(TIMES[3]).add(5).to_csv(other := tmp_path / "b.csv")
-    job = f"schedule --site a {fine} 1k 500W --site b {other} 1k 0.5 --work 7.2M --fill-gaps 15min"
+    CLEAN.tz_convert("Asia/Tokyo").tz_localize(None).to_csv(fine := tmp_path / "fine.csv")
+    CLEAN.resample("15min").ffill().drop(TIMES[3]).add(5).div(1e3).to_csv(
+        other := tmp_path / "b.csv"
+    )
+    job = f"schedule --site a {fine} 1k 500W zone=Asia/Tokyo --site b {other} 1k 0.5 unit=kg/kWh"
+    job += " --unit g/kWh --work 7.2M --fill-gaps 15min"
     assert main([*job.split(), "--deadline=2d", f"--out={tmp_path}/h.json"]) == 0
     best = TIMES[VALUES[:48].argmin()]
     assert hsgd.Timetable.load(tmp_path / "h.json").hours["a"] == [(best, best + HOUR)]
     saving = 1 - (2 * VALUES[:48].min() + 5) / (2 * VALUES[0] + 5)
     printed = capsys.readouterr().out
     assert f"{saving:.1%} less" in printed and (tmp_path / "h.png").exists()
-    assert "times from 'Time', in UTC" in printed and "These hours are past" in printed
+    assert "times from '1', in Asia/Tokyo" in printed and "These hours are past" in printed
     for flags, shown in {
         "--deadline=9d": "must cover the 216 hours",
         "--deadline=2h --work=1B": "need 138.9 hours",
         "--deadline=2d --quorum=3": "quorum of 3",
         "--deadline=2d --slot=1s": "limit",
-        "--deadline=2019-01-01": "no whole slot",
+        "--deadline=2019-01-01T00:00Z": "no whole slot",
+        "--deadline=2020-10-25T18:00": "needs its time zone",
+        "--deadline=2d --start=2020-10-24": "needs its time zone",
+        "--deadline=2d --unit=EUR/MWh": "cannot be compared",
+        f"--deadline=2d --site c {fine} 1 1": "zone=",
+        f"--deadline=2d --site c {fine} 1 1 zone": "any of zone=, unit=",
+        f"--deadline=2d --site c {fine} 1 1 stamps=middle": "start or end",
         "--deadline=02/06/2020": "expected a time, as in",
         "--deadline=soon": "as in 90min",
     }.items():

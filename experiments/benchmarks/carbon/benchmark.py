@@ -21,7 +21,8 @@ from experiments.common import plots, tasks
 from experiments.common.intervals import spread
 from experiments.common.reporting import kept, parser_for, table
 from hsgd.cli.train import warm_up_then_cosine
-from hsgd.power import forecasts
+from hsgd.power import reading
+from hsgd.power.units import CARBON
 
 HOUR = timedelta(hours=1)
 #: With every site running, the job takes a day.
@@ -29,9 +30,12 @@ _HOURS, _SHORTEST, _ERROR = 24, 2 * HOUR, 0.1
 Traces = Mapping[str, Any]
 
 
-def hourly(path: Path) -> Any:
-    trace = forecasts.read(path, None, None)
-    edges = np.arange(trace.times[0], trace.end + 1, 3600.0)
+def hourly(path: Path, zone: str, unit: str) -> Any:
+    site = hsgd.SiteForecast(path, speed=1, kilowatts=1, zone=zone, unit=unit)
+    trace = reading.forecast_of(site)
+    if trace.unit != CARBON:
+        raise ValueError(f"{path} holds prices, and this measures carbon")
+    edges = np.arange(trace.start, trace.end + 1, 3600.0)
     return pd.Series(trace.means(edges, 0), pd.to_datetime(edges[:-1], unit="s", utc=True))
 
 
@@ -42,7 +46,10 @@ def mistaken(trace: Any, random: np.random.Generator) -> Any:
 
 
 def planned(traces: Traces, slack: float, quorum: int, day: int) -> hsgd.PlannedHours:
-    sites = {name: hsgd.SiteForecast(each, speed=1, kilowatts=1) for name, each in traces.items()}
+    sites = {
+        name: hsgd.SiteForecast(trace, speed=1, kilowatts=1, unit="g/kWh")
+        for name, trace in traces.items()
+    }
     start = max(each.index[0] for each in traces.values()) + 24 * day * HOUR
     job = 3600 * _HOURS * len(sites), _HOURS * (1 + slack) * HOUR
     return hsgd.plan_hours(sites, *job, quorum=quorum, shortest=_SHORTEST, start=start)
@@ -154,9 +161,11 @@ def losses(traces: Traces, quick: bool, out: Path) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__)
     parser.add_argument("traces", nargs="+", type=Path, help="a CSV file for each site")
+    parser.add_argument("--zone", default="UTC", help="of the traces (default: %(default)s)")
+    parser.add_argument("--unit", default="g/kWh", help="of the traces (default: %(default)s)")
     flags = parser.parse_args(argv)
     torch.set_num_threads(1)
-    traces = {each.stem: hourly(each) for each in flags.traces}
+    traces = {path.stem: hourly(path, flags.zone, flags.unit) for path in flags.traces}
     slacks = (0, 1) if flags.quick else (0, 0.25, 0.5, 1, 2, 3)
     days = range(0, 1 if flags.quick else min(map(len, traces.values())) // 24 - 4, 2)
     cases = {name: ({name: each}, 1) for name, each in traces.items()}
