@@ -136,13 +136,27 @@ def _weighted_mean(states: Iterator[State], weights: Sequence[float]) -> State:
     dtypes = _dtypes_of(mean)
     names_to_keep = mean.get("buffers", {}).get("first", ())
     unaveraged = {name: copy.deepcopy(mean["model"][name]) for name in names_to_keep}
+    variances = mean.get("buffers", {}).get("variances", {})
     for weight in weights[1:]:
         own, total = next(states), total + weight
+        spreads = _spreads(mean["model"], own["model"], variances, weight / total)
         for part in mean.keys() & own.keys() - {"extra"}:
             mean[part] = _towards(mean[part], own[part], weight / total)
+        for name, spread in spreads.items():
+            mean["model"][name] += spread
         del own
     _in_dtypes(mean, dtypes)["model"].update(unaveraged)
     return mean
+
+
+def _spreads(left: State, right: State, means: dict[str, str], share: float) -> State:
+    """Find what each variance gains, as two sets of data with these means are pooled."""
+    return {
+        name: share * (1 - share) * (left[mean] - right[mean]).square()
+        for name, mean in means.items()
+        if all(_is_averaged(own.get(key)) for own in (left, right) for key in (name, mean))
+        if left[name].shape == left[mean].shape == right[mean].shape
+    }
 
 
 def _aggregate_of(stored_level: State) -> str | bool | None:

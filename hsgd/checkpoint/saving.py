@@ -76,6 +76,7 @@ def save(
     optimizer = live.optimizer
     writer = _Writer(Path(directory).expanduser(), live, team_of(optimizer), keep, frozen_in)
     writer.take_copy(extra)
+    optimizer.run.note_mean()
     if not background:
         path = writer.write()
         return Saving(lambda: path)

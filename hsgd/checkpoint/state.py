@@ -27,6 +27,7 @@ from hsgd.replica.buffers import BufferRules
 from hsgd.replica.several import kind_of
 from hsgd.replica.synced import is_frozen
 from hsgd.replica.tensors import is_dtensor, local_view, plain_parts
+from hsgd.rules.spread import means_of_variances
 
 if TYPE_CHECKING:
     from hsgd.optimizer import HSGD
@@ -55,6 +56,7 @@ class LiveState:
         spectral = spectral_norms(self.model).items()
         buffers = {
             "first": [name for name, each in named.items() if rules.get(id(each)) == "one"],
+            "variances": means_of_variances(named),
             "spectral": [[*names, e[-1]] for names, e in spectral if named.keys() >= {*names}],
         }
         return weights | {"optimizer": self.optimizer.state_dict(), "buffers": buffers}

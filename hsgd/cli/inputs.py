@@ -62,4 +62,5 @@ def as_read(flags: Namespace, cube: Cube) -> dict[str, Any]:
     found = reading_flags(flags) | {"suffix": (suffix := paths_of(flags)[0].suffix.lower())}
     del found["ignore_coordinates"]
     # The labels may have decided it, and other files come without.
-    return found | {"layout": cube.fields[0].axes} if suffix in _BARE else found
+    layout = max((each.axes for each in cube.fields), key=len)
+    return found | {"layout": layout} if suffix in _BARE else found

@@ -9,6 +9,7 @@ there can a round be missed, and so only that kind can also ``catch_up``.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -70,6 +71,9 @@ class Sender(Protocol):
     def encode(self, chunk: ChunkContext) -> Tensor | None:
         """Code the change of each local contributor, if this process holds the chunk. Once only."""
 
+    def values_of(self, slot: int) -> Tensor:
+        """Copy one parameter as the round found it, with a flat row for each local member."""
+
     def reducer(self, chunk: ChunkContext) -> Reducer:
         """The level's arithmetic for this chunk."""
 
@@ -112,6 +116,7 @@ class Outgoing(NamedTuple):
         frozen: the slots of the parameters that all of this job's workers have frozen.
         buffers: the buffers and moments that are due, by name, with a row for each local worker.
         gradient: at an elastic level that corrects drift, if the job contributes.
+        edited: the slots of the parameters that must not be left to the codec or the outer step.
     """
 
     step: int
@@ -121,6 +126,7 @@ class Outgoing(NamedTuple):
     frozen: Collection[int]
     buffers: Mapping[str, Tensor]
     gradient: Gradient | None = None
+    edited: Collection[int] = ()
 
 
 class Reduction(NamedTuple):
@@ -135,6 +141,7 @@ class Reduction(NamedTuple):
             models keep for the next round, and the anchor must not move.
         is_flat: the back end has flattened the change's spectrum, so the chain must not again.
         gains: if the job's ``Gradient`` has counted.
+        edits: if the back end has taken them, the edited parameters' flat means, by slot.
     """
 
     change: Callable[[Sender, ChunkContext], ChunkTask[Change]]
@@ -143,6 +150,7 @@ class Reduction(NamedTuple):
     missed: bool = False
     is_flat: bool = False
     gains: Gains | None = None
+    edits: Mapping[int, Tensor] = MappingProxyType({})
 
 
 class Exchange(Protocol):
@@ -287,8 +295,23 @@ class ElasticExchange(Exchange, Protocol):
     def catch_up(self, group: Group, step: int, keep_learning: bool) -> CaughtUp:
         """Bring the anchor and the outer state to the run's newest round."""
 
-    def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
-        """Make the exact mean of all jobs' models the anchor. False if this job missed that."""
+    def finish(
+        self,
+        step: int,
+        model: Sequence[Tensor],
+        buffers: Mapping[str, Tensor],
+        edited: Collection[int],
+    ) -> bool:
+        """Make the mean of all jobs' models the anchor. False if this job missed that.
+
+        The ``edited`` slots take no codec, also in a compact run.
+        """
+
+    def average(self, step: int, tensors: Mapping[str, Tensor], averaged: Collection[str]) -> None:
+        """Give the first worker's ``tensors`` the mean of the jobs that call this too.
+
+        Those that are not ``averaged`` take one job's values.
+        """
 
     def saved_work(self) -> dict[str, Any]:
         """Describe, for a state dict, the job's work that no round has taken up. Local."""

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hsgd.comm.base import Communicator
 from hsgd.comm.connection import Connection
 from hsgd.comm.exchange import ElasticExchange
 from hsgd.comm.handshake import Header
+from hsgd.engine.intent import Intent
 from hsgd.replica.base import Replicas
 from hsgd.replica.chunks import Rows
 from hsgd.replica.payload import Payload
@@ -42,6 +44,8 @@ class Context:
         shard_links: connections among a worker's shards. The first set is the training thread's,
             and each level that overlaps has one more.
         away: the workers of simulated sites that are away.
+        intent: set in the automatic mode.
+        twins: the process groups of any DDP whose other ranks have an engine of their own.
     """
 
     comm: Communicator
@@ -55,6 +59,8 @@ class Context:
     payload: Payload = field(default_factory=Payload)
     shard_links: list[list[Connection]] = field(default_factory=list)
     away: frozenset[int] = frozenset()
+    intent: Intent | None = None
+    twins: Sequence[dist.ProcessGroup] = ()
     _split: tuple[Hierarchy, frozenset[int], Split] | None = None
 
     @property

@@ -17,6 +17,7 @@ from hsgd.comm.ranks import RankCommunicator
 from hsgd.comm.traffic import LevelTraffic
 from hsgd.engine import handover, membership, stored, stored_rules
 from hsgd.engine.context import Context
+from hsgd.engine.intent import Intent
 from hsgd.engine.measurement import Measurement
 from hsgd.engine.scheduler import RoundScheduler
 from hsgd.engine.state import RuleState
@@ -79,7 +80,9 @@ class Engine(RoundScheduler):
 
     def poll(self, operation: Operation, figures: Sequence[float]) -> list[list[float]]:
         with self.measuring(Header(operation, self.clock, len(figures))) as measurement:
-            return measurement.poll(figures)
+            # Ranks whose gradients DDP keeps equal must choose the same levels, or they would part.
+            plans = operation in (Operation.PROBE, Operation.PLANNING)
+            return measurement.poll(figures, self.context.twins if plans else ())
 
     def away(self) -> contextlib.AbstractContextManager[None]:
         self.begin()
@@ -104,6 +107,7 @@ class Engine(RoundScheduler):
     def start_automatic(self, levels: Sequence[Level]) -> None:
         """Before the first step, hand the levels over to a planner that begins with these."""
         hierarchy, self.given_hierarchy, self.state = self.resolved(levels), None, None
+        self.context.intent = Intent(self.replicas)
         self.expect(hierarchy.as_json())
         self.adopt(hierarchy, RuleState.of(self.context, hierarchy, 0), 0)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, compress
 from typing import Any
 
@@ -66,11 +66,13 @@ class Fragment:
         self._is_elastic = context.is_elastic(hierarchy, group.level)
         self.sends_changes = level.sends_changes or self._is_elastic
         self.has_anchor = self.sends_changes or chain.has_outer_step
+        self._kept_whole: Sequence[int] = ()
         if Needs.MATRIX in chain.needs:
             links = 1 + bisect.bisect_left(hierarchy.overlapping, group.level)
             patterns = chain.recipe.matrices if chain.recipe else None
             matrices = Matrices(context, span, patterns, links)
             chain.matrices, chain.join_shards = matrices.positions, matrices.join_shards
+            self._kept_whole = matrices.kept_whole
         self._allocate(None)
 
     def recode(self, level: Level) -> None:
@@ -82,10 +84,8 @@ class Fragment:
         self.bytes_each = coded if self.sends_changes else self.span.dtype.itemsize
         on_cpu = self.form[1:] == (torch.float32, torch.device("cpu"))
         large = self._rows == 1 and self.span.size >= kernels.WORTH_BUILDING
-        # Two bits gain far more from their kernels, also with several rows.
-        large |= (
-            level.compress == "int2" and self._rows * self.span.size >= kernels.WORTH_BUILDING // 16
-        )
+        if level.compress == "int2":
+            large = self._rows * self.span.size >= kernels.WORTH_BUILDING_FOR_MANY
         if level.compress and on_cpu and large:
             kernels.build()
 
@@ -117,6 +117,21 @@ class Fragment:
             if start < stop:
                 own = self.anchor_at(at)[:, start - first : stop - first]
                 own += change[:, start - offset : stop - offset]
+
+    def overwrite(self, at: int, slot: int, values: Tensor) -> None:
+        """Put a parameter's flat ``values`` into the anchor, as far as they lie in a held chunk."""
+        first, (low, high) = (
+            self.span.starts[slot - self.span.tensors.start],
+            self.plan.assignments[at][:2],
+        )
+        start, stop, shift = (
+            max(first, low),
+            min(first + values.shape[1], high),
+            self.held[at].start - low,
+        )
+        if start < stop:
+            own = values[:, start - first : stop - first].to(self.form.device)
+            self.chain.overwrite(slice(start + shift, stop + shift), own)
 
     def filling(
         self, comm: Communicator, reduce: tasks.Reduce, whole: Tensor
@@ -189,7 +204,7 @@ class Fragment:
         context, chain, level, span = self._context, self.chain, self.chain.level, self.span
         # Jobs of any size can swap a tensor that lies whole with one worker of each.
         all_whole = self._is_elastic or Needs.TENSOR in chain.needs
-        whole = range(len(span.shapes)) if all_whole else chain.matrices
+        whole = range(len(span.shapes)) if all_whole else self._kept_whole
         # Each range reaches to the next whole tensor, and the first takes in all before it.
         starts = [0, *(span.starts[position] for position in whole[1:])]
         # Costs go by whole sizes, so that all shards of a tensor choose the same holder.

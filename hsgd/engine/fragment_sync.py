@@ -36,6 +36,7 @@ class FragmentSync:
 
     Attributes:
         passes: at an elastic level, whether the job is healthy and was not drawn.
+        edited: from ``prepare`` on, the fragment's slots that a member has edited.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class FragmentSync:
         self._contributors, self._restart, self._anchored = contributors, restart, anchored
         self._aggregate = aggregate_of(state.level) if restart else None
         self._frozen = span.parts_of(set(summary.frozen), fragment.plan.assignments)
+        self._note_edits(summary)
         self.sends_changes = fragment.sends_changes and not restart
         if fragment.flattens_first and not restart:
             self._flat_mean = FlatMean(fragment, summary.frozen, self._step, self._copy is not None)
@@ -100,6 +102,16 @@ class FragmentSync:
             for at in self._skipped:
                 self._copy[:, chunks[at].part] = 0
 
+    def values_of(self, slot: int) -> Tensor:
+        state, span = self._state, self.fragment.span
+        at, rows = slot - span.tensors.start, len(state.members)
+        size = span.shapes[at].numel()
+        if self._copy is None:
+            values = state.members.of(state.context.parameters[slot]).reshape(rows, size)
+        else:
+            values = state.by_member(self._copy.narrow(1, span.starts[at], size))
+        return values.expand(rows, size).to(span.dtype, copy=True).contiguous()
+
     def encode(self, chunk: ChunkContext) -> Tensor | None:
         if not chunk.assignment.holds or not len(self._contributors.local):
             return None
@@ -111,6 +123,7 @@ class FragmentSync:
         assert self._copy is not None
         self._contributors = self._state.contributors([0])
         self._frozen = fragment.span.parts_of(set(summary.frozen), chunks)
+        self._note_edits(summary)
         for at, chunk in enumerate(chunks):
             if chunk.holds:
                 yield chunk, self._coded(at, self._copy[:, chunk.start : chunk.stop])
@@ -128,10 +141,15 @@ class FragmentSync:
         return at_once(mean) if self._flat_mean is None else self._flat_mean.of(chunk, mean)
 
     def encode_mean(self, chunk: ChunkContext, mean: Tensor) -> Tensor:
-        fragment, frozen = self.fragment, self._frozen.get(chunk.at, ())
+        fragment, frozen = self.fragment, self._without_residual.get(chunk.at, ())
         coding = self.reducer(chunk).drawn(*self._state.draws(self._step, "change"))
         return fragment.chain.mean_feedback.update(
-            coding, mean, fragment.rooted[chunk.at], frozen=frozen, empty=chunk.empty
+            coding,
+            mean,
+            fragment.rooted[chunk.at],
+            frozen=frozen,
+            keeps_zeros=self._state.level.mean_residual,
+            empty=chunk.empty,
         )[0]
 
     def tasks(
@@ -140,6 +158,7 @@ class FragmentSync:
         """Make the tasks that take the fragment to the round's result, and then its drift terms."""
         fragment = self.fragment
         self._must_flush = fragment.chain.waits and not (self._restart or reduction.missed)
+        self._edits = {k: v for k, v in reduction.edits.items() if k in fragment.span.tensors}
         self._is_flat = reduction.is_flat or self._flat_mean is not None
         frozen = fragment.span.parts_of(set(reduction.frozen), fragment.plan.assignments)
         reduce: tasks.Reduce = self._from_models
@@ -165,6 +184,11 @@ class FragmentSync:
             return None
         return _in_blocks(self._copy), None if gains is None else _in_blocks(gains)
 
+    def _note_edits(self, summary: ParameterSummary) -> None:
+        span, slots = self.fragment.span, {*summary.frozen, *summary.edited}
+        self.edited = [slot for slot in summary.edited if slot in span.tensors]
+        self._without_residual = span.parts_of(slots, self.fragment.plan.assignments)
+
     def _idle(self, finished_after: Mapping[int, int]) -> set[int]:
         """Find the workers that have taken no step since the fragment's last round."""
         return {w for w, steps in finished_after.items() if steps <= self.fragment.last_step}
@@ -177,7 +201,7 @@ class FragmentSync:
             fragment.held[at],
             anchor=fragment.anchor_at(at),
             senders=senders,
-            frozen=self._frozen.get(at, ()),
+            frozen=self._without_residual.get(at, ()),
             **room,
         )
         if self._state.level.residual_in_model and residuals is not None:
@@ -190,8 +214,11 @@ class FragmentSync:
         """Each child sends its change, and moves its own copy of the anchor by the combined one."""
         fragment, holds = self.fragment, chunk.assignment.holds
         change = yield from reduction.change(self, chunk)
-        is_unbiased = self._state.level.compress == "int2" and len(self._contributors.local)
-        if reduction.missed and (self.passes or is_unbiased):
+        is_lossy = self._state.level.compress and not self._state.level.has_residual
+        has_no_residual = is_lossy or (self.edited and self._without_residual.get(chunk.at))
+        if reduction.missed and (
+            self.passes or (has_no_residual and len(self._contributors.local))
+        ):
             # No residual holds any of the change, so the models keep it as it is.
             result = self._read(chunk, fragment.span.dtype).clone() if holds else None
         elif reduction.missed:
@@ -239,6 +266,8 @@ class FragmentSync:
         if fragment.chain.waits:
             yield len(fragment.plan.assignments)  # By then the last chunk has been handed in.
             self._flush()
+        for slot, values in self._edits.items() if chunk.at in fragment.held else ():
+            fragment.overwrite(chunk.at, slot, values)
         return fragment.anchor_at(chunk.at) if chunk.at in fragment.held else None
 
     def _flush(self) -> None:

@@ -17,8 +17,8 @@ from hsgd.engine.context import Context
 from hsgd.engine.fragment import Fragment
 from hsgd.replica.chunks import Rows
 from hsgd.replica.span import Span
+from hsgd.rules.codecs import Draw
 from hsgd.rules.drift import Drift
-from hsgd.rules.two_bits import Draw
 from hsgd.schedule.hierarchy import Group, Hierarchy
 from hsgd.schedule.recipes import Aggregate
 

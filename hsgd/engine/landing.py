@@ -20,6 +20,12 @@ from hsgd.rules.landing import landed
 def land(state: GroupState, outcome: Outcome) -> None:
     """Write what the round has left to write. Local. Follows ``share`` and ``Context.refresh``."""
     context, drift, members = state.context, state.drift, state.members
+    edited: list[tuple[Tensor, Tensor]] = []
+    if context.intent is not None:
+        context.intent.land(state.group, outcome.edited)
+        # These moves are from before the edit, and a later round will take its mean.
+        pending = context.intent.pending(state.group) if outcome.moves else ()
+        edited = [(own := context.parameters[slot], own.clone()) for slot in pending]
     for position, fragment in enumerate(state.fragments[at] for at in outcome.fragments):
         span, chunks = fragment.span, fragment.plan.assignments
         if outcome.moves:
@@ -33,6 +39,8 @@ def land(state: GroupState, outcome: Outcome) -> None:
                 term.round = outcome.gained_at
                 for at, place in fragment.held.items():
                     term.values[:, place] += gain.flatten(1)[:, chunks[at].start : chunks[at].stop]
+    for parameter, values in edited:
+        parameter.copy_(values)
     if outcome.after:
         current = context.payload.buffers | extras.moments(context.replicas, members)
         for name in outcome.after.keys() & current.keys():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hsgd.comm.joint import on_wholes
 from hsgd.engine.context import Context
-from hsgd.replica.matrices import hidden_matrices
+from hsgd.replica.matrices import hidden_matrices, inner_matrices
 from hsgd.replica.span import Span
 
 
@@ -17,6 +17,10 @@ class Matrices:
 
     ``background_links`` numbers the set of ``Context.shard_links`` for this level's overlapped
     rounds, whose thread must not share a connection with the training thread.
+
+    Attributes:
+        positions: where they are among the fragment's tensors.
+        kept_whole: the same with the output heads. Stored states are cut between these.
     """
 
     def __init__(
@@ -24,12 +28,15 @@ class Matrices:
     ) -> None:
         self._context, self._background_links = context, background_links
         replicas = context.replicas
-        found = hidden_matrices(replicas.model, replicas.listed(), patterns)
-        hidden = {id(replicas.holder_of(matrix)) for matrix in found}
-        tensors = enumerate(span.of(replicas.synced.enrolled))
-        matrices = {position: tensor for position, tensor in tensors if id(tensor) in hidden}
-        self.positions = list(matrices)
-        self._splits = dict(zip(matrices, replicas.splits_of([*matrices.values()]), strict=True))
+        tensors = span.of(replicas.synced.enrolled)
+
+        def positions(find: Callable[..., list[Tensor]]) -> list[int]:
+            found = find(replicas.model, replicas.listed(), patterns)
+            chosen = {id(replicas.holder_of(matrix)) for matrix in found}
+            return [position for position, tensor in enumerate(tensors) if id(tensor) in chosen]
+
+        self.positions, self.kept_whole = positions(hidden_matrices), positions(inner_matrices)
+        self._splits = dict(enumerate(replicas.splits_of(tensors)))
 
     def join_shards(
         self,

@@ -54,10 +54,14 @@ class Measurement:
                 raise SyncError(message) from error
         return values.cpu()
 
-    def poll(self, figures: Sequence[float]) -> list[list[float]]:
-        """Gather every worker's figures. A sharded worker gives the largest among its shards."""
+    def poll(
+        self, figures: Sequence[float], twins: Sequence[dist.ProcessGroup] = ()
+    ) -> list[list[float]]:
+        """Gather every worker's figures. Each gives the largest among its shards and ``twins``."""
         row = torch.tensor(figures, dtype=torch.float64, device="cpu")
-        row = self.over_shards(row, self._context.replicas.shard_groups(), dist.ReduceOp.MAX)
+        row = self.over_shards(
+            row, [*self._context.replicas.shard_groups(), *twins], dist.ReduceOp.MAX
+        )
         table = self.gather(row.expand(len(self._comm.local_workers), -1)).tolist()
         self._comm.stream([])  # This leaves the links ready for the next round.
         return table

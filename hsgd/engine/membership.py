@@ -168,9 +168,9 @@ def finish(scheduler: RoundScheduler) -> bool:
     context, scheduler.turn.began = state.context, scheduler.clock
     with scheduler.stopwatch.timing(Operation.SYNCHRONIZE), torch.no_grad():
         context.refresh()
-        if took_part := exchange.finish(
-            scheduler.clock, context.parameters, context.payload.buffers
-        ):
+        edited = context.intent.at_the_end(state.last.group) if context.intent else []
+        model, buffers = context.parameters, context.payload.buffers
+        if took_part := exchange.finish(scheduler.clock, model, buffers, edited):
             state.take_anchor()
         else:
             catch_up(scheduler, keep_learning=True)

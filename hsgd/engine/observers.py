@@ -85,6 +85,9 @@ class Observer:
     def on_finish(self) -> None:
         """All workers have finished, and they hold the mean."""
 
+    def on_mean(self) -> None:
+        """The user has been given the workers' mean, or a checkpoint of all their models."""
+
     def on_jump(self) -> None:
         """The step count was set: by ``finish()``, by loading or by a round across sites."""
 
@@ -198,6 +201,9 @@ class CheckpointedRun(ObservedRun, Protocol):
 
     def expect(self, levels: Sequence[dict[str, Any]]) -> None:
         """Open the connections that these levels need, as ``as_json`` gives them. Collective."""
+
+    def note_mean(self) -> None:
+        """Note that all workers' models have been saved."""
 
     def note_loaded(self) -> None:
         """Note that the weights which belong to a loaded state are in place."""

@@ -21,6 +21,8 @@ from hsgd.engine.group import GroupState
 from hsgd.engine.summary import ParameterSummary
 from hsgd.replica import extras
 from hsgd.replica.chunks import Rows
+from hsgd.replica.payload import Payload
+from hsgd.rules.spread import Spread
 from hsgd.schedule.hierarchy import Group
 
 
@@ -43,6 +45,7 @@ class Outcome:
         started_afresh: whether the members' anchors differed, so that all state was dropped.
         shared: if not, each chunk of ``moves`` and ``gains`` is right only on its holder so far.
         frozen: the slots that all members have frozen, and of which they have taken the mean.
+        edited: the slots that it has sent as they are, since they were edited.
         summary: if it was called off because the members sync different parameters, the
             ``ParameterSummary`` that they must all adopt.
     """
@@ -61,6 +64,7 @@ class Outcome:
     frozen: list[int] = field(default_factory=list)
     summary: list[Any] | None = None
     gained_at: int | None = None
+    edited: list[int] = field(default_factory=list)
 
 
 class Round:
@@ -106,6 +110,9 @@ class Round:
         self.outcome = Outcome(header.step, overlapped, due)
         self.outcome.shared = not overlapped or self.comm.shares_in_background
         self._summary = ParameterSummary.of(context.replicas.synced, counts)
+        if state and context.intent:
+            slots = {slot for fragment in self._fragments for slot in fragment.span.tensors}
+            self._summary = self._summary._replace(edited=context.intent.send(state.group, slots))
         self._header = header._replace(
             anchor_checksum=sum(fragment.anchor_checksum for fragment in self._fragments),
             layout=header.layout + (sum(each.chunk_count for each in self._fragments) << 32),
@@ -204,8 +211,13 @@ class Round:
         """Give the members their exact mean, with no outer step."""
         context, comm, payload = self._context, self.comm, self._context.payload
         if self._anchors is None:
-            rows = context.rows_of(self._groups)
-            comm.stream(tasks.plain(comm, self._groups, payload, rows, left_out, writes))
+            rows, spread = context.rows_of(self._groups), Spread(payload.buffers)
+            both = (
+                tasks.plain(comm, self._groups, e, rows, left_out, writes)
+                for e in (payload, spread.payload)
+            )
+            comm.stream([task for own in both for task in own])
+            spread.add_to_variances()
             return
         # Each level reads what the one before has written, so all members must write meanwhile.
         kept = [] if writes else [(tensor, tensor.clone()) for tensor in payload.tensors]
@@ -245,8 +257,13 @@ class Round:
                 frozen=self._summary.frozen,
                 buffers=buffers,
                 gradient=gradient,
+                edited=self._summary.edited,
             )
         )
+        if not (restart or state.is_elastic):
+            reduction = reduction._replace(edits=self._mean_of_edits(state, contributors.left_out))
+        if contributors.shares and not reduction.missed:
+            outcome.edited = [*self._summary.edited]
         outcome.gained_at = reduction.gains.round if reduction.gains else None
         all_tasks = [task for sync in self._syncs for task in sync.tasks(reduction, finished_after)]
         if not reduction.missed:
@@ -254,9 +271,11 @@ class Round:
         payload, rows = extras.as_payload(outcome.after), Rows(range(len(state.members)))
         # The inner rounds have made a child's buffers equal, but maybe not its moments.
         aggregates = state.aggregates(inner_too=self._has_moments) if outcome.after else {}
-        if not aggregates:
-            all_tasks += tasks.plain(self.comm, self._groups, payload, rows, reduction.left_out)
+        spread = Spread({} if aggregates or state.is_elastic else outcome.after)
+        for own in () if aggregates else (payload, spread.payload):
+            all_tasks += tasks.plain(self.comm, self._groups, own, rows, reduction.left_out)
         self.comm.stream(all_tasks)
+        spread.add_to_variances()
         if aggregates:
             workers = [self.comm.local_workers[row] for row in state.members.rows]
             values = aggregation.Values(payload, workers, reduction.left_out)
@@ -266,6 +285,14 @@ class Round:
             outcome.moves.append(move)
             outcome.gains.append(gain)
         state.seconds = time.perf_counter() - started
+
+    def _mean_of_edits(self, state: GroupState, left_out: Collection[int]) -> dict[int, Tensor]:
+        """Take the members' exact mean of each edited parameter, by slot."""
+        syncs = (sync for sync in self._syncs if sync.fragment.has_anchor)
+        if edits := {slot: sync.values_of(slot) for sync in syncs for slot in sync.edited}:
+            rows, payload = Rows(range(len(state.members))), Payload([*edits.values()])
+            self.comm.stream(tasks.plain(self.comm, self._groups, payload, rows, left_out))
+        return {slot: values[:1] for slot, values in edits.items()}
 
     def _open(self) -> None:
         if (state := self._state) is not None:

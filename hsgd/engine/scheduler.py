@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from hsgd.comm.handshake import Header, Operation
 from hsgd.engine import aggregation, healing, membership
 from hsgd.engine.context import Context
 from hsgd.engine.group import PARAMETERS_ARE_FIXED
+from hsgd.engine.intent import Intent
 from hsgd.engine.observers import Observer
 from hsgd.engine.round import Outcome, Round
 from hsgd.engine.state import RuleState
@@ -29,7 +30,7 @@ _log = logging.getLogger("hsgd")
 class RoundScheduler:
     """Takes the local workers through the schedule: after each step, it lands and holds what's due.
 
-    A front end calls ``prepare`` before an inner step and ``after_step`` after it.
+    A front end calls ``before_step`` before an inner step and ``after_step`` after it.
 
     Attributes:
         clock: the count by which rounds fall due. Inside one job, it is the steps taken.
@@ -84,6 +85,8 @@ class RoundScheduler:
         """Follow these levels from now on. Local."""
         self.comm.follow(hierarchy)
         self.state, self.context.changed_at = state, changed_at
+        if state is None and self.context.intent is not None:  # It will not see the next steps.
+            self.context.intent.load((), ())
         self._everyone = (hierarchy.everyone,)
         self._with_state = self.context.levels_with_state(hierarchy)
         depth = len(hierarchy.levels)  # The outermost level goes on counting.
@@ -131,6 +134,14 @@ class RoundScheduler:
         if self.state is not None and (state := self.renew_state()) is not None:
             state.follow_user(self.clock)
 
+    def before_step(self) -> None:
+        """Get ready for an inner step."""
+        self.prepare("step()")
+        if (intent := self._intent) is not None:
+            intent.edits.before_step()
+            if self.will_move():
+                intent.bounds.before_step()
+
     def begin(self) -> None:
         """Tell the observers, once, that the user has done setting up. Collective."""
         if not self.has_begun:
@@ -157,10 +168,20 @@ class RoundScheduler:
             self.state = RuleState.of(self.context, self.hierarchy, self.clock)
         return self.state
 
-    def precisely(self) -> contextlib.AbstractContextManager[None]:
-        """Wrap all that moves the weights, so that it moves their master copies."""
-        alone = self.hierarchy.workers == 1 and self.state is None
-        return contextlib.nullcontext() if alone else self.context.replicas.at_full_precision()
+    @contextlib.contextmanager
+    def precisely(self, lasting: bool = True) -> Iterator[None]:
+        """Wrap all that moves the weights, so that it moves the optimizer's copies of them too.
+
+        A move that is not ``lasting`` will be taken back before the next step.
+        """
+        if self.hierarchy.workers == 1 and self.state is None:
+            yield
+            return
+        replicas, levels = self.context.replicas, self.hierarchy.levels
+        follows = lasting and any(level.average_state_every != 1 for level in levels)
+        own_weights = replicas.own_weights.following(replicas.learners() if follows else ())
+        with self._writing(), own_weights, replicas.at_full_precision():
+            yield
 
     def agree_on_parameters(self) -> None:
         """Make all workers sync the same parameters, before the levels change. Collective."""
@@ -180,9 +201,14 @@ class RoundScheduler:
     def after_step(self) -> None:
         """Count an inner step, and land and hold the rounds that are due after it."""
         self.clock += 1
+        if (intent := self._intent) is not None:
+            intent.edits.after_step()
+            intent.bounds.after_step()
         for observer in self.observers:
             observer.on_update()
         self._run_due(None)
+        if intent is not None:
+            intent.bounds.after_round(intent.edits.ignoring)
         for observer in self.observers:
             observer.on_step()
 
@@ -205,17 +231,31 @@ class RoundScheduler:
         self.prepare("synchronize()")
         with self.precisely():
             self._synchronize(Operation.SYNCHRONIZE, None)
+        self.note_mean()
 
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
         """Hold that mean inside ``with``, and then give each worker its own model back."""
 
         def take_mean() -> bool:
-            with self.stopwatch.timing(Operation.AVERAGED), self.precisely():
+            with self.stopwatch.timing(Operation.AVERAGED), self.precisely(lasting=False):
                 header = Header(Operation.AVERAGED, self.clock)
                 return self._try_plainly(self._everyone, header).summary is None
 
         self.replace_outdated()
-        return self.mean.shown(take_mean)
+        replicas = self.context.replicas
+        evaluating = replicas.own_weights.evaluating(replicas.learners())
+        with self._writing(), evaluating, self.mean.shown(take_mean):
+            self.note_mean()
+            try:
+                yield
+            finally:
+                replicas.own_weights.evaluate_again()
+
+    def note_mean(self) -> None:
+        """Tell the observers that the user has been given the mean, or all workers' models."""
+        for observer in self.observers:
+            observer.on_mean()
 
     def finish(self) -> None:
         """Follow the schedule without stepping until a global round finds everyone finished."""
@@ -223,8 +263,11 @@ class RoundScheduler:
         self.prepare("finish()")
         for observer in self.observers:
             observer.on_out_of_data()
-        while not self.has_ended and not self._try_to_finish():
-            pass
+        is_alone = self.hierarchy.workers == 1 and self.context.elastic is None
+        replicas = self.context.replicas
+        with replicas.own_weights.ending(() if is_alone else replicas.learners()):
+            while not self.has_ended and not self._try_to_finish():
+                pass
         for observer in self.observers:
             observer.on_finish()
             observer.on_jump()
@@ -247,6 +290,16 @@ class RoundScheduler:
         if self.context.elastic and self.context.is_elastic(self.hierarchy, level):
             return self.context.elastic.route
         return self.comm.route(level)
+
+    @property
+    def _intent(self) -> Intent | None:
+        """Plain means do no harm to an edit or a bound."""
+        return None if self.state is None else self.context.intent
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        if self.context.intent is None:
+            return contextlib.nullcontext()
+        return self.context.intent.writing(self.state.groups if self.state else ())
 
     def _try_to_finish(self) -> bool:
         """Return False if another site turns out to be training still, or has ended the run."""

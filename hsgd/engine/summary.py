@@ -19,6 +19,7 @@ class ParameterSummary(NamedTuple):
         moving: the slots in which workers may differ.
         frozen: the slots that the user has frozen.
         nested: in a merged summary, whether every worker can keep its slots and its state.
+        edited: the slots that this round is to send as they are.
     """
 
     positions: list[int]
@@ -27,6 +28,7 @@ class ParameterSummary(NamedTuple):
     moving: list[int]
     frozen: list[int]
     nested: bool = True
+    edited: Sequence[int] = ()
 
     @classmethod
     def of(cls, synced: SyncedParameters, counts: Sequence[int]) -> ParameterSummary:
@@ -62,5 +64,6 @@ class ParameterSummary(NamedTuple):
             [slot for slot, position in enumerate(positions) if position in moving],
             sorted(set.intersection(*(set(own.frozen) for own in training or summaries))),
             nested,
+            sorted({slot for own in summaries for slot in own.edited}),
         )
         return merged, all(own[:4] == merged[:4] for own in summaries)

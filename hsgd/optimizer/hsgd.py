@@ -23,16 +23,16 @@ from hsgd.engine.context import Context
 from hsgd.engine.engine import Engine
 from hsgd.engine.front import FrontEnd
 from hsgd.errors import require_int, require_positive
-from hsgd.optimizer import across, other_parallelism, sharing, siblings
+from hsgd.optimizer import across, copies, finding, other_parallelism, sharing, siblings
 from hsgd.optimizer.agreement import Proposal, agree, confirm, start_from_first_worker
 from hsgd.optimizer.leftovers import leftovers
 from hsgd.optimizer.stepping import Part, PartSteps, Stepper
+from hsgd.optimizer.unfinished import Reminder
 from hsgd.optimizer.watching import Watch
 from hsgd.planning.auto import Auto, Autopilot, as_auto
-from hsgd.replica.buffers import BufferRule, BufferRules, renew_spectral_norms
+from hsgd.replica.buffers import BufferRule
 from hsgd.replica.rank import RankReplica
 from hsgd.replica.several import as_one, members_of
-from hsgd.replica.tensors import is_dtensor
 from hsgd.replica.weak_hook import attach_weakly
 from hsgd.rules.storage import Place, Storage
 from hsgd.schedule.hierarchy import Hierarchy
@@ -49,7 +49,8 @@ class HSGD(FrontEnd, Stepper):
     Args:
         optimizer: takes the local steps. Or a list of them, which ``step`` steps in turn.
         levels: who averages with whom and how often, innermost first. Or ``"auto"``.
-        model: give it to have buffers, such as BatchNorm's statistics, averaged too.
+        model: the module that is trained. Without it, hsgd looks for that by the parameters, and
+            averages only its buffers too, such as BatchNorm's statistics.
         weight: this worker's weight in every mean, such as its number of samples.
         process_group: its ranks are the workers; by default, all ranks. With FSDP2 or tensor
             parallelism, the replica dimension's group.
@@ -92,7 +93,7 @@ class HSGD(FrontEnd, Stepper):
         buffers: Mapping[str, BufferRule] | None = None,
         sites: Sites | None = None,
     ) -> None:
-        auto = as_auto(levels)
+        auto, twins = as_auto(levels), list[dist.ProcessGroup]()
 
         def propose() -> Proposal:
             inner = as_one(optimizer, "optimizer must be")
@@ -104,8 +105,17 @@ class HSGD(FrontEnd, Stepper):
             Storage(outer_storage, torch.device("cpu"))
             if sites is not None:
                 across.check(sites, warmup_steps)
+            found, rules = None, buffers
+            if model is None and (sites is not None or (group is not None and group.size() > 1)):
+                found, rules = finding.owner_of_buffers(inner, buffers)
+            twins[:] = other_parallelism.twins(inner, group) if auto else ()
+            if twins and sites is not None:
+                raise ValueError(
+                    'with "auto" and sites, process_group must hold all ranks of a '
+                    "DistributedDataParallel group, or they could choose different levels"
+                )
             return Proposal(
-                RankReplica(inner, model, buffers),
+                RankReplica(inner, model, rules, found),
                 checked_levels([Level(1)] if auto else levels),
                 require_positive("weight", weight),
                 transport or TransportOptions(),
@@ -138,6 +148,7 @@ class HSGD(FrontEnd, Stepper):
         self.seed, self.timeout, self.replica = seed, timeout, proposal.replica
         storage = Storage(outer_storage, self.replica.device)
         context = Context(comm, self.replica, storage, seed, on_nonfinite == "heal", timeout)
+        context.twins = twins
         try:
             if self._ranks is not None:
                 start_from_first_worker(self._ranks, self.replica)
@@ -152,7 +163,12 @@ class HSGD(FrontEnd, Stepper):
         except BaseException:
             comm.close()
             raise
-        self._family = None
+        self._family, self._reminder = None, None
+        if self._ranks is not None or sites is not None:
+            self._engine.observers.append(reminder := Reminder(self._engine))
+            self._reminder = reminder
+        if auto and self._ranks is not None and group is not None and not twins:
+            self._engine.observers.append(other_parallelism.LateTwins(self.optimizer, group))
         if group is not None and self._ranks is not None:
             self._family = siblings.family_of(group, self._engine, self._finish_and_compare)
         self._watch, self._watches_loads = Watch(self._engine), False
@@ -181,27 +197,24 @@ class HSGD(FrontEnd, Stepper):
         """Say that this worker is out of data, and attend its rounds until all workers are.
 
         Collective. All end with the global mean and the largest ``steps``; training may go on.
-        It warns of any tensor of ``model`` on which they still differ.
+        Moving averages such as torch's ``AveragedModel`` take their mean too. It warns of any
+        tensor of ``model`` on which the workers still differ.
         """
         if self._family is None:
-            self._engine.finish()
-        elif warning := self._family.finish(self._engine, self._finish_and_compare):
+            warning = self._finish_and_compare()
+        else:
+            warning = self._family.finish(self._engine, self._finish_and_compare)
+        if warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
     def average(self, module: nn.Module) -> None:
-        """Give another module, such as an EMA copy, the workers' weighted mean. Collective."""
+        """Give another module, such as a teacher, the workers' weighted mean. Collective.
+
+        Across sites, it waits a grace for the other sites of the last round to call it too.
+        """
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-        if self._ranks is None:
-            return
-        rules = [each for each in BufferRules(module, None) if each.rule != "passing"]
-        parameters = dict(module.named_parameters())
-        averaged = frozenset([*parameters, *(each.name for each in rules if each.rule == "mean")])
-        tensors = parameters | {each.name: each.tensor for each in rules}
-        aggregates = self._engine.context.aggregates(self.hierarchy)
-        with self._engine.stopwatch.timing(operation := Operation.AVERAGED):
-            sharing.share(self._ranks, operation, self.steps, tensors, averaged, aggregates)
-        renew_spectral_norms(module, lambda each: None if is_dtensor(each) else each.data[None])
+        copies.average(self._engine, module)
 
     def broadcast(self) -> None:
         """Give every worker the model of worker 0, as after it alone has loaded one. Collective."""
@@ -211,6 +224,7 @@ class HSGD(FrontEnd, Stepper):
                 self._ranks, Operation.SYNCHRONIZE, self.steps, self.replica
             )
         self._engine.start_afresh()
+        self._engine.note_mean()
 
     def set_levels(self, levels: Sequence[Level]) -> None:
         super().set_levels(levels)
@@ -227,12 +241,15 @@ class HSGD(FrontEnd, Stepper):
     def close(self) -> None:
         """Release connections and buffers now, not at garbage collection. Local.
 
-        A round in flight and a save in the background are waited for, so that peers can finish.
+        It waits for a save in the background and, in one job, for a round in flight. A site leaves
+        its round at once. It warns if ``finish()`` has not followed the last step.
         """
         while self._closers:
             self._closers.pop()()
         self._watch.close()
         self._engine.close()
+        if self._reminder is not None:
+            self._reminder.close()
 
     def on_close(self, action: Callable[[], None]) -> None:
         self._closers.append(action)
@@ -253,9 +270,13 @@ class HSGD(FrontEnd, Stepper):
         return super()._begin()
 
     def _finish_and_compare(self) -> str | None:
-        assert self._ranks is not None
-        self._engine.finish()
-        return leftovers(self._engine, self._ranks)
+        engine = self._engine
+        engine.finish()
+        if self._ranks is None and engine.context.elastic is None:
+            return None
+        lone = copies.average_moving_averages(engine)
+        left = None if self._ranks is None else leftovers(engine, self._ranks)
+        return ". Also, ".join(filter(None, [left, lone]))
 
     def _store_schedule(self) -> None:
         algorithms = self._ranks.settled_algorithms() if self._ranks else {}

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from hsgd.engine.observers import Observer
 from hsgd.replica.several import is_zero, members_of, parameters_of
 
 
@@ -18,7 +19,7 @@ def check(optimizer: Optimizer, group: dist.ProcessGroup) -> None:
 
     The latter raises ``ValueError`` if ZeRO spans all workers. ``HSGD`` calls this at construction.
     """
-    workers, synchronised = _ranks_of(group), _ddp_groups(optimizer)
+    workers, synchronised = _ranks_of(group), [*map(_ranks_of, _ddp_groups(optimizer))]
     if any(workers <= averaged for averaged in synchronised):
         warnings.warn(
             "DistributedDataParallel (DDP) already averages this model's gradients over all "
@@ -41,14 +42,36 @@ def check(optimizer: Optimizer, group: dist.ProcessGroup) -> None:
         warnings.warn(f"{message}; unless you all-reduce them yourself", stacklevel=5)
 
 
-def _ddp_groups(optimizer: Optimizer) -> list[set[int]]:
-    """Return the ranks of each live DDP wrapper that has some of the optimizer's parameters."""
+def twins(optimizer: Optimizer, group: dist.ProcessGroup | None) -> list[dist.ProcessGroup]:
+    """Find the DDP groups whose other ranks lie outside ``group``, and so have another ``HSGD``."""
+    if group is None or group.size() == dist.get_world_size():
+        return []
+    found = {tuple(sorted(_ranks_of(each))): each for each in _ddp_groups(optimizer)}
+    return [found[ranks] for ranks in sorted(found) if {*ranks} - _ranks_of(group)]
+
+
+class LateTwins(Observer):
+    """Refuses such a DDP if it was made after an ``HSGD`` that has chosen levels by itself."""
+
+    def __init__(self, optimizer: Optimizer, group: dist.ProcessGroup) -> None:
+        self._optimizer, self._group = optimizer, group
+
+    def on_begin(self) -> None:
+        if twins(self._optimizer, self._group):
+            raise ValueError(
+                'with "auto", wrap the model in DistributedDataParallel before you construct HSGD, '
+                "so that the ranks of each DDP group choose the same levels"
+            )
+
+
+def _ddp_groups(optimizer: Optimizer) -> list[dist.ProcessGroup]:
+    """Return the group of each live DDP wrapper that has some of the optimizer's parameters."""
     # Nothing leads from a parameter to the DDP that wraps it, and users often pass the bare
     # model or none, so we look among the live DDP objects.
     kinds = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
     ours = set(parameters_of(optimizer))
     return [
-        _ranks_of(ddp.process_group)
+        ddp.process_group
         for ddp in gc.get_referrers(*kinds)
         if type(ddp) in kinds and hasattr(ddp, "reducer") and not ours.isdisjoint(ddp.parameters())
     ]

@@ -17,6 +17,7 @@ from hsgd.replica.learners import Learner
 from hsgd.replica.payload import Payload
 from hsgd.replica.rank import RankReplica
 from hsgd.replica.tensors import as_real, checksum_of, has_mean, local_view, plain_parts
+from hsgd.rules.spread import Spread, means_of_variances
 from hsgd.schedule.recipes import Aggregate
 
 
@@ -49,13 +50,21 @@ def share(
     """
     forms = [(part.dtype, *part.shape) for t in tensors.values() for part in plain_parts(t)]
     payload, header = Payload(), Header(operation, step, zlib.crc32(repr(forms).encode()))
-    for name in differing(comm, header, tensors):
+    names = differing(comm, header, tensors)
+    # Variances that are equal so far still gain the spread of their means.
+    pooled = {
+        v: m for v, m in means_of_variances(averaged).items() if m in names and not aggregates
+    }
+    spread = Spread({n: local_view(tensors[n])[None] for n in sorted({*pooled, *pooled.values()})})
+    payload.mean_with_infinities += spread.payload.mean
+    for name in names:
         if name in averaged and has_mean(tensors[name]):
             payload.mean_with_infinities.append(as_real(local_view(tensors[name])).unsqueeze(0))
         else:
             payload.first += [as_real(part).unsqueeze(0) for part in plain_parts(tensors[name])]
     everyone, values = comm.hierarchy.everyone, aggregation.Values(payload, comm.local_workers)
     aggregation.combine(comm, everyone, aggregates or {}, values)
+    spread.add_to_variances()
 
 
 def copy_from_first_worker(

@@ -71,7 +71,7 @@ class Stepper(OptimizerWrapper):
 
     def _begin(self) -> bool:
         """Get ready for an inner step, and return whether it has the step's first gradients."""
-        self._engine.prepare("step()")
+        self._engine.before_step()
         self._watch.before_step()
         consolidated(self.optimizer).clear()  # a later save would take it for current
         return True

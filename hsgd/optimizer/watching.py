@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hsgd._torch import version_of
+from hsgd._torch import hooks_of, version_of
 from hsgd.engine.engine import Engine
 from hsgd.optimizer import siblings, wrapping
 from hsgd.replica.learners import is_stock
@@ -18,14 +17,12 @@ from hsgd.replica.several import members_of, parameters_of
 from hsgd.replica.tensors import has_mean, local_view
 from hsgd.replica.weak_hook import attach_weakly
 
-#: No step starts from state with these names, such as SAM's old weights and Prodigy's first ones.
-_HARMLESS = re.compile("old|prev|^p0$|exp_avg|momentum|grad")
-_SAMPLED_TENSORS, _SAMPLED_VALUES, _FIRST_STEPS = 8, 256, 4
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 8, 256
 #: We warn if, this many rounds in a row, the next step takes back about all of the round's move.
 _ROUNDS, _TAKEN_BACK = 3, (0.75, 1.5)
 REMEDY = (
     "Give hsgd all optimizers as a list, HSGD([first, second], ...). For what no optimizer trains, "
-    "such as an EMA copy, call optimizer.average(module)"
+    "such as a teacher, call optimizer.average(module)"
 )
 
 
@@ -45,6 +42,7 @@ class Watch:
         for member in members:
             nested = [value for value in vars(member).values() if isinstance(value, Optimizer)]
             for optimizer in (member, *nested):
+                hooks_of(optimizer, "step", "post")  # A wrapper such as Opacus's has no table yet.
                 attach_weakly(optimizer.register_step_post_hook, self._on_inner_step)
 
     def close(self) -> None:
@@ -89,7 +87,7 @@ class Watch:
 
 
 class _UndoCheck:
-    """Checks whether an optimizer that is not torch's own steps from weights that it holds itself.
+    """Checks whether an optimizer that is not torch's own steps from weights outside its state.
 
     If it does, the step after each round overwrites that round's result.
     """
@@ -98,15 +96,12 @@ class _UndoCheck:
         self._optimizer, self._engine = optimizer, engine
         #: These sample the weights before this step and after the last, and the last step's change.
         self._before = self._after = self._change = torch.zeros(0)
-        self._copies: set[object] | None = None
-        self._rounds = self._undone = self._seen = self._steps = 0
+        self._rounds = self._undone = self._seen = 0
         self._looking = False
 
     def before_step(self) -> None:
-        """Sample the weights, but only in the first steps and on either side of a round."""
-        engine, self._steps = self._engine, self._steps + 1
-        early = self._copies is None and self._steps <= _FIRST_STEPS
-        self._looking = early or engine.rounds_moved != self._seen or engine.will_move()
+        """Sample the weights, but only on either side of a round."""
+        self._looking = self._engine.rounds_moved != self._seen or self._engine.will_move()
         if self._looking:
             self._before = self._sample()
 
@@ -118,8 +113,6 @@ class _UndoCheck:
         self._seen = self._engine.rounds_moved
         if now.shape != self._before.shape:
             return False
-        if self._copies is None and not torch.equal(now, self._before):
-            self._copies = self._keys_like(self._before) | self._keys_like(now)
         if moved and self._after.shape == self._change.shape == now.shape:
             if self._judge(self._before - self._after, now - self._before - self._change):
                 return True
@@ -135,44 +128,16 @@ class _UndoCheck:
         """
         if not move.any():
             return False
-        name, levels = type(self._optimizer).__name__, self._engine.hierarchy.levels
-        masters = self._keys_like(self._sample(), masters_only=True)
-        held = sorted(map(str, (self._copies or set()) - masters))
-        if held and any(level.average_state_every != 1 for level in levels):
-            _warn(
-                f"{name} steps from a copy of the weights in its state ({', '.join(held)}), so "
-                "rounds are being undone. Give every level average_state_every=1, and no outer "
-                "optimizer, or use another inner optimizer"
-            )
-            return True
+        name = type(self._optimizer).__name__
         share = -float(response.dot(move) / move.dot(move))
         self._undone = self._undone + 1 if _TAKEN_BACK[0] < share < _TAKEN_BACK[1] else 0
         if self._undone == _ROUNDS:
             _warn(
                 f"{name}'s steps take back what rounds have moved, so rounds are being undone. "
-                "If it holds weights of its own, keep them in its state, where hsgd finds a master "
-                "copy and average_state_every=1 averages the rest; or wrap the optimizer that "
-                "steps them"
+                "If it holds weights of its own, keep them in its state, where hsgd finds them; or "
+                "wrap the optimizer that steps them"
             )
         return self._undone == _ROUNDS
-
-    def _keys_like(self, sample: Tensor, masters_only: bool = False) -> set[object]:
-        """Return the keys of the optimizer's state whose values equal this sample of the weights.
-
-        With ``masters_only``, it looks only at known master copies, and allows for their rounding.
-        """
-        states = [self._optimizer.state.get(p, {}) for p in self._sampled()]
-        keys = set.intersection(*map(set, states)) if states else set()
-        found = set()
-        for key in keys & self._engine.replicas.masters.keys if masters_only else keys:
-            pairs = list(zip((state[key] for state in states), self._sampled(), strict=True))
-            if all(isinstance(v, Tensor) and has_mean(v) and v.shape == p.shape for v, p in pairs):
-                values = _start_of([value.to(like.dtype) for value, like in pairs])
-                if not _HARMLESS.search(str(key)) and torch.allclose(
-                    values, sample, 2**-7 * masters_only, 0
-                ):
-                    found.add(key)
-        return found
 
     def _sampled(self) -> list[Tensor]:
         trained = (p for p in parameters_of(self._optimizer) if p.requires_grad and has_mean(p))

@@ -106,7 +106,7 @@ class Autopilot(Observer):
     def __init__(self, auto: Auto, engine: Engine, store: StoreLink | None = None) -> None:
         self.decisions: list[Decision] = []
         run: ObservedRun = engine
-        self._auto, self._run, self._store = auto, run, store
+        self._auto, self._run, self._store, self._context = auto, run, store, engine.context
         # A run's rule is fixed before any divergence between its sites can have been measured.
         refused = store is not None or refusal_of(run.inner)
         self._options = [each for each in auto.options if each != "correct_drift" or not refused]
@@ -189,10 +189,15 @@ class Autopilot(Observer):
 
     def state(self) -> dict[str, Any]:
         known = {"gradients": asdict(self._gradients), "peak_rate": self._peak_rate}
-        return {"auto": known | {"workers": self.network.workers}}
+        edited = self._context.intent.saved() if self._context.intent else []
+        return {"auto": known | {"workers": self.network.workers, "edited": edited}}
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Timings are not kept: the machines may be others."""
+        if self._context.intent is not None:
+            hierarchy = self._run.hierarchy
+            groups = (group for level in hierarchy.groups for group in level)
+            self._context.intent.load(groups, state.get("auto", {}).get("edited", ()))
         if "auto" in state:
             same_workers = state["auto"].get("workers") == self.network.workers
             self._gradients = GradientEstimate(**state["auto"]["gradients"] if same_workers else {})

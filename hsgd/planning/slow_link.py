@@ -72,7 +72,8 @@ def candidates(
     There is one for each codec, number of fragments and period that ``options`` allow. Each has
     just enough overlap to hide its transfer, as far as its interval allows.
     """
-    codecs = (None, "int8", "int4", "int2") if "compress" in options else (None,)
+    # The others round small changes to zero, which would hide the values that must stay still.
+    codecs = (None, "int2") if "compress" in options else (None,)
     most = min(len(workload.tensors), _MOST_FRAGMENTS) if "fragments" in options else 1
     for codec, fragments, interval in product(codecs, range(max(most, 1), 0, -1), _INTERVALS):
         if _SHORTEST <= (period := fragments * interval) <= longest:

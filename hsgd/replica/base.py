@@ -21,6 +21,7 @@ from hsgd.replica.buffers import BufferRules, renew_spectral_norms
 from hsgd.replica.chunks import Rows
 from hsgd.replica.learners import Learner
 from hsgd.replica.masters import Masters
+from hsgd.replica.own_weights import OwnWeights
 from hsgd.replica.payload import RULES, Payload
 from hsgd.replica.synced import SyncedParameters
 from hsgd.replica.tensors import as_real, is_dtensor, local_view, plain_parts
@@ -55,11 +56,12 @@ class Replicas(abc.ABC):
         synced: which parameters take part in rounds.
         buffers: the model's buffers, each with the rule that rounds apply to it.
         masters: finds the copies of the weights that an optimizer keeps in its state.
+        own_weights: finds the other weights that it steps from.
     """
 
     def __init__(self, model: nn.Module | None, buffers: BufferRules) -> None:
         self.model, self.buffers, self.masters = model, buffers, Masters()
-        self.synced = SyncedParameters(self.listed())
+        self.synced, self.own_weights = SyncedParameters(self.listed()), OwnWeights(self.masters)
         self._known: tuple[object, Payload] = None, Payload()
         #: Inside ``at_full_precision``, this has the widened parameters by slot.
         self._wide: dict[int, _Widened] | None = None

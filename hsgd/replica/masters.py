@@ -26,10 +26,12 @@ class Masters:
 
     Attributes:
         keys: the keys of the state that have been seen to hold the weights.
+        excluded: those of weights that only lie near the parameters; see ``OwnWeights``.
     """
 
     def __init__(self) -> None:
         self.keys: set[object] = set()
+        self.excluded: set[object] = set()
 
     def find(self, learner: Learner, wanted: Sequence[Tensor]) -> dict[int, list[Tensor]]:
         """Return the master copies of the ``wanted`` parameters, the widest first.
@@ -41,7 +43,7 @@ class Masters:
             by_key: dict[object, list[tuple[Tensor, Tensor]]] = {}
             for parameter in wanted:
                 for key, value in optimizer.state.get(parameter, {}).items():
-                    if _could_hold(key, value, parameter):
+                    if key not in self.excluded and could_hold(key, value, parameter):
                         by_key.setdefault(key, []).append((parameter, value))
             for key, pairs in by_key.items():
                 # Zeros equal zeros, and prove nothing.
@@ -65,7 +67,8 @@ def holds(parameter: Tensor, copy: Tensor) -> bool:
     return torch.allclose(narrow.to(wide), wide, slack, slack * info.tiny, equal_nan=True)
 
 
-def _could_hold(key: object, value: object, parameter: Tensor) -> bool:
+def could_hold(key: object, value: object, parameter: Tensor) -> bool:
+    """Return whether an entry of the state has the form of weights, and no moment's name."""
     return (
         isinstance(value, Tensor)
         and (value.shape, value.layout) == (parameter.shape, torch.strided)

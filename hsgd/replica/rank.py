@@ -29,9 +29,11 @@ class RankReplica(Replicas):
         optimizer: torch.optim.Optimizer,
         model: nn.Module | None,
         buffers: Mapping[str, BufferRule] | None = None,
+        owner_of_buffers: nn.Module | None = None,
     ) -> None:
+        """The ``owner_of_buffers`` stands in for a ``model`` that the user has not given."""
         self.optimizer = optimizer
-        super().__init__(model, BufferRules(model, buffers))
+        super().__init__(model, BufferRules(owner_of_buffers if model is None else model, buffers))
 
     def listed(self) -> list[Tensor]:
         return Learner(self.optimizer).listed()

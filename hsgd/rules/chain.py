@@ -118,29 +118,48 @@ class Chain:
         gradient = torch.sub(self.anchor[:, place], mean, out=room)
         self._hand_in(place.start, gradient, frozen, [mean[:, part].clone() for part in frozen])
 
-    def flush(self, step: int, background: bool = False, is_flat: bool = False) -> None:
+    def flush(
+        self, step: int, background: bool = False, is_flat: bool = False, keeps_still: bool = True
+    ) -> None:
         """Take the step that has waited for the last stretch. Collective over a worker's shards.
 
-        The change ``is_flat`` if whoever combined it has flattened its spectrum already.
+        The change ``is_flat`` if whoever combined it has flattened its spectrum already. Unless it
+        ``keeps_still``, unchanged values move too, as in the rounds of a store of format 1.
         """
         if self.waits:
             gradient, self._gradient = self._gradient, None
             gradient = torch.zeros_like(self.anchor[0]) if gradient is None else gradient
+            still = self._still(gradient) if keeps_still else None
             self._transform(0, gradient, self.vectors, step, background, is_flat)
+            if still is not None:
+                for vector in gradient, *self._outer_vectors():
+                    vector.masked_fill_(still, 0)
             self._apply(0, gradient)
 
     def flatten(self, changes: Mapping[int, Tensor], step: int, background: bool) -> None:
         """Flatten the hidden matrices among these, by position, ahead of a ``flush`` that is told
         so. Collective over a worker's shards.
         """
+        zeros = [(change, change == 0) for change in changes.values()]
         self._transform_matrices(FlattenSpectrum(), changes, step, background)
+        for change, still in zeros:
+            change.masked_fill_(still, 0)
 
     def rehearse(self, gradient: Tensor, step: int) -> None:
         """Turn a whole pseudo-gradient into the anchor that it would give. No state changes."""
         assert self.outer is not None
         vectors = {name: vector.clone() for name, vector in self.vectors.items()}
+        still = self._still(gradient)
         self._transform(0, gradient, vectors, step, background=False)
         self.outer.rehearse(gradient)
+        if still is not None:
+            torch.where(still, self.anchor[0], gradient, out=gradient)
+
+    def overwrite(self, place: slice, values: Tensor) -> None:
+        """Set a stretch of the anchor after the outer step, and forget its momentum."""
+        self.anchor[:, place] = values
+        for vector in self._outer_vectors():
+            vector[place] = 0
 
     def anchor_of(self, position: int) -> Tensor:
         """The anchor of a tensor that is held whole, in its shape."""
@@ -158,6 +177,18 @@ class Chain:
                 self._shaped(self.vectors[name], position).copy_(state.pop(name))
         if self.outer is not None:
             self.outer.load_states(states)
+
+    def _still(self, gradient: Tensor) -> Tensor | None:
+        """Find the values that no child has changed, which a flat spectrum must leave alone."""
+        if self.recipe is None:
+            return None
+        still = gradient == 0
+        for momentum in self._outer_vectors() if self.level.rounds_to_zero else ():
+            still &= momentum == 0  # It may only have been rounded away, if it has ever moved.
+        return still
+
+    def _outer_vectors(self) -> list[Tensor]:
+        return [] if self.outer is None else [*self.outer.export()[0].values()]
 
     def _hand_in(
         self, start: int, gradient: Tensor, frozen: Sequence[slice], means: Sequence[Tensor]

@@ -6,7 +6,6 @@ Values have the shape (rows, size). Their encoded bytes, called ``wire``, have (
 from __future__ import annotations
 
 import abc
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +18,8 @@ _BFLOAT16 = torch.finfo(torch.bfloat16)
 #: The residual of a parameter that stands still shrinks until it is below this, and never to a
 #: subnormal number, on which processors are slow.
 _SMALLEST_SCALE = 2.0**-110
+#: The names of one message, such as its round's and its sender's, from which a random codec draws.
+Draw = tuple[int | str, ...]
 
 
 class Coder(abc.ABC):
@@ -26,6 +27,14 @@ class Coder(abc.ABC):
 
     A subclass needs only the three abstract methods. It may override the other two to be faster.
     """
+
+    def drawn(self, draws: Sequence[Draw]) -> Coder:
+        """Name the rows' messages, so that a random codec draws afresh for each."""
+        return self
+
+    def encode_change(self, values: Tensor, anchor: Tensor | None, wire: Tensor) -> bool:
+        """Encode ``values - anchor`` and return true, if that is quicker with no residual."""
+        return False
 
     @abc.abstractmethod
     def bytes_for(self, size: int) -> int:
@@ -188,56 +197,6 @@ class Integers(BlockCoder):
         return digits, wire[..., -2:].view(torch.bfloat16)
 
 
-class Signs(BlockCoder):
-    """Sends a bit for each value, and a byte for the mean size of a block's non-zero values.
-
-    That byte is a float32's bits from the 21st on, less an offset: four steps to each power of two,
-    from 2**-44 to 2**20. Smaller sizes count as zero, and wait in the residual.
-    """
-
-    width = BLOCK // 8 + 1
-    _SHIFT, _OFFSET = 21, 4 * (127 - 44)
-
-    def encode_blocks(self, values: Tensor, wire: Tensor) -> None:
-        counts = torch.count_nonzero(values, dim=-1).clamp_(min=1)
-        bits = values.abs().sum(-1).div_(counts).float().view(torch.int32)
-        nearest = (bits + (1 << self._SHIFT - 1)) >> self._SHIFT
-        wire[..., -1] = nearest.sub_(self._OFFSET).clamp_(0, 255)
-        # Eight bools are one integer, and this product gathers their bits in its highest byte.
-        wire[..., :-1] = ((values > 0).contiguous().view(torch.int64) * 0x0102040810204080) >> 56
-        values -= self.decode_blocks(wire, values.new_ones(1))
-
-    def decode_blocks(self, wire: Tensor, factors: Tensor) -> Tensor:
-        code = wire[..., -1:].int()
-        sizes = ((code + self._OFFSET) << self._SHIFT).view(torch.float32) * (code > 0)
-        table = _signs_of_bytes(factors.dtype, wire.device)
-        signs = torch.nn.functional.embedding(wire[..., :-1].int(), table).flatten(-2)
-        return signs.mul_(sizes * factors)
-
-
-@functools.cache
-def _signs_of_bytes(dtype: torch.dtype, device: torch.device) -> Tensor:
-    rows = [[1 if byte >> bit & 1 else -1 for bit in range(8)] for byte in range(256)]
-    return torch.tensor(rows, dtype=dtype, device=device)
-
-
-class Padded(Coder):
-    """Keeps the padding between a chunk's tensors at zero, for a coder that cannot send a zero."""
-
-    def __init__(self, coder: Coder, gaps: Sequence[slice]) -> None:
-        self._coder, self._gaps = coder, gaps
-
-    def bytes_for(self, size: int) -> int:
-        return self._coder.bytes_for(size)
-
-    def pack(self, values: Tensor, wire: Tensor) -> None:
-        self._coder.pack(values, wire)
-        cleared(values, self._gaps)
-
-    def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor:
-        return cleared(self._coder.decode(wire, dtype), self._gaps)
-
-
 def cleared(values: Tensor, parts: Sequence[slice]) -> Tensor:
     """Set these columns of ``values`` to zero in place, and return ``values``."""
     for part in parts:
@@ -249,5 +208,4 @@ CODECS: dict[str, BlockCoder] = {
     "bf16": BFloat16(),
     "int8": Integers(8),
     "int4": Integers(4),
-    "sign": Signs(),
 }

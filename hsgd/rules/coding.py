@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from hsgd.replica.span import Span
-from hsgd.rules.codecs import CODECS, Coder, Exact, Padded, stacked
+from hsgd.rules.codecs import CODECS, Coder, Draw, Exact, stacked
 from hsgd.rules.mean import MEAN
 from hsgd.rules.pieces import PieceCoder, PieceFormats
+from hsgd.rules.signs import CANCELLED, Signs
 from hsgd.rules.transforms import Inputs, Transform, combining_transforms
-from hsgd.rules.two_bits import Draw, TwoBits
+from hsgd.rules.two_bits import TwoBits
 from hsgd.schedule.level import Level
 from hsgd.schedule.numbers import PIECE
 from hsgd.schedule.recipes import Codec
@@ -32,6 +33,8 @@ class Coding:
     transforms: Sequence[Transform] = ()
     #: Where the pieces of tensors lie, if the codec or a transform goes by pieces.
     pieces: Sequence[slice] = ()
+    #: Whether the senders' values often add up to exactly zero.
+    cancels: bool = False
 
     @property
     def wire_bytes(self) -> int:
@@ -39,8 +42,6 @@ class Coding:
 
     def drawn(self, *draws: Draw) -> Coding:
         """Name the rows' messages, so that a random codec draws afresh for each."""
-        if not isinstance(self.coder, TwoBits):
-            return self
         return replace(self, coder=self.coder.drawn(draws))
 
     def decode(self, wire: Tensor, out: Tensor, onto: bool = False) -> Tensor:
@@ -49,13 +50,30 @@ class Coding:
     def combine(
         self, wires: Sequence[Tensor], shares: Sequence[float], out: Tensor, onto: bool = False
     ) -> Tensor:
-        if not self.transforms:
+        if not self.transforms and (onto or not self.cancels):
             return self.coder.total(wires, shares, out, onto)
-        result = self.combine_decoded([self.coder.decode(stacked(wires), out.dtype)], shares)
+        if not self.transforms:
+            return _marked(self.coder.total(wires, shares, out), self._decoded(wires).any(0))
+        result = self.combine_decoded([self._decoded(wires)], shares)
         return out.add_(result) if onto else out.copy_(result)
 
     def combine_decoded(self, changes: Iterable[Tensor], shares: Sequence[float]) -> Tensor:
         """Combine changes that had to be decoded first, as their senders cut them differently."""
+        if not self.cancels:
+            return self._combined(changes, shares)
+        is_changed: Tensor | bool = False
+
+        def noted(change: Tensor) -> Tensor:
+            nonlocal is_changed
+            is_changed = change.any(0) | is_changed
+            return change
+
+        return _marked(self._combined(map(noted, changes), shares), is_changed)
+
+    def _decoded(self, wires: Sequence[Tensor]) -> Tensor:
+        return self.coder.decode(stacked(wires), self.dtype)
+
+    def _combined(self, changes: Iterable[Tensor], shares: Sequence[float]) -> Tensor:
         if not self.transforms:
             return MEAN.of(changes, shares)
         rows = stacked(list(changes))
@@ -69,12 +87,16 @@ class Coding:
         return result
 
 
+def _marked(result: Tensor, is_changed: Tensor | bool) -> Tensor:
+    return result.masked_fill_((result == 0) & is_changed, CANCELLED)
+
+
 def bytes_each(codec: str | Codec) -> float:
     """Return what a float32 value of a large tensor takes on the wire."""
     if codec == "int2":
         return TwoBits([slice(0, PIECE)], PIECE).bytes_for(PIECE) / PIECE
     if isinstance(codec, str):
-        return CODECS[codec].bytes_for(PIECE) / PIECE
+        return (Signs() if codec == "sign" else CODECS[codec]).bytes_for(PIECE) / PIECE
     return PieceFormats(codec, torch.float32, torch.device("cpu")).bytes_for(PIECE) / PIECE
 
 
@@ -92,8 +114,8 @@ def codings_for(
         elif codec == "int2":
             coder = TwoBits(pieces, stop - start)
         elif codec == "sign":
-            coder = Padded(CODECS[codec], span.gaps_in(start, stop))
+            coder = Signs(span.gaps_in(start, stop))
         elif isinstance(codec, str):
             coder = CODECS[codec]
-        codings.append(Coding(coder, stop - start, span.dtype, transforms, pieces))
+        codings.append(Coding(coder, stop - start, span.dtype, transforms, pieces, codec == "sign"))
     return codings

@@ -12,7 +12,6 @@ from hsgd.rules.codecs import cleared
 from hsgd.rules.coding import Coding
 from hsgd.rules.residual import Residual
 from hsgd.rules.storage import Storage
-from hsgd.rules.two_bits import TwoBits
 from hsgd.schedule.numbers import Form
 
 
@@ -44,6 +43,7 @@ class ErrorFeedback:
         anchor: Tensor | None = None,
         senders: Rows | None = None,
         frozen: Sequence[slice] = (),
+        keeps_zeros: bool = False,
         empty: Callable[[int, Form], Tensor] = _fresh,
     ) -> tuple[Tensor, Tensor | None]:
         """Code ``values - anchor``. Return the senders' bytes, and any new residuals of the rows.
@@ -55,18 +55,21 @@ class ErrorFeedback:
             anchor: what the change is measured from, unless ``values`` is a change already.
             senders: the rows that send; by default, all. The others keep their residuals.
             frozen: parts of the stretch that must come to rest, and so keep no residual.
+            keeps_zeros: whether the same holds for each zero among ``values``.
             empty: gives working space.
         """
         form = Form(coding.size, coding.dtype, values.device)
         senders = Rows(range(self._rows)) if senders is None else senders
         wire = empty(len(senders), Form(coding.wire_bytes, torch.uint8, values.device))
-        if self.residual is None and isinstance(coding.coder, TwoBits):
-            return coding.coder.encode_change(senders.of(values), anchor, wire), None
+        if self.residual is None and coding.coder.encode_change(senders.of(values), anchor, wire):
+            return wire, None
         if self.residual is None:
             residuals = empty(self._rows, form).zero_()
         else:
             room = empty(1, form) if self.residual.narrow else None
             residuals = cleared(self.residual.read(place, room), frozen)
+        if keeps_zeros:
+            residuals.masked_fill_(values == 0, 0)
         own = senders.of(residuals)
         coding.coder.encode(own, wire, senders.of(values), anchor)
         senders.put(residuals, own)

@@ -21,6 +21,8 @@ from hsgd.schedule.numbers import BLOCK
 
 #: For fewer values than this, building takes longer than it saves.
 WORTH_BUILDING = 2**20
+#: Two bits gain far more from their kernels, and so does whoever decodes the parts of many sites.
+WORTH_BUILDING_FOR_MANY = WORTH_BUILDING // 16
 _FLAGS = "-O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -shared -fPIC"
 _SOURCES = "kernels.c", "two_bits.c"
 _INT, _FLOAT, _POINTER = ctypes.c_int64, ctypes.c_float, ctypes.c_void_p

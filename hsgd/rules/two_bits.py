@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from hsgd.rules import kernels
-from hsgd.rules.codecs import Coder
+from hsgd.rules.codecs import Coder, Draw
 
 #: The values that are rotated together, and the bytes that hold a bit for each of them.
 SIDE, _PLANE = 128, 16
@@ -32,8 +32,6 @@ _BLOCK_BYTES = 2 * _PLANE + 2
 _LOW, _HIGH, _THRESHOLD = 3, 10, 0.9816
 #: A smaller scale counts as zero, and a larger one would let the decoded values overflow.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-120, 2.0**110
-#: The names of one message, such as its round's and its sender's, from which its signs are drawn.
-Draw = tuple[int | str, ...]
 
 
 def signs_for(draw: Draw) -> bytes:
@@ -57,18 +55,18 @@ class TwoBits(Coder):
     def bytes_for(self, size: int) -> int:
         return sum(_piece_bytes(piece.stop - piece.start) for piece in self._pieces)
 
-    def encode_change(self, values: Tensor, anchor: Tensor | None, wire: Tensor) -> Tensor:
-        """Encode ``values - anchor`` into ``wire``, and return that."""
+    def encode_change(self, values: Tensor, anchor: Tensor | None, wire: Tensor) -> bool:
         for row, bytes_, signs in zip(values, wire, self._signs, strict=True):
             for place, length, own in self._runs():
                 change = row[place] if anchor is None else row[place] - anchor[0, place]
                 change, room = change.view(-1, length), bytes_[own].view(-1, _piece_bytes(length))
                 if not kernels.encode_two_bits(change, signs, room):
                     _encode(change, signs, room)
-        return wire
+        return True
 
     def pack(self, values: Tensor, wire: Tensor) -> None:
-        values -= self.decode(self.encode_change(values, None, wire), values.dtype)
+        self.encode_change(values, None, wire)
+        values -= self.decode(wire, values.dtype)
 
     def decode(self, wire: Tensor, dtype: torch.dtype) -> Tensor:
         values = wire.new_zeros((len(wire), self._size), dtype=dtype)

@@ -153,7 +153,14 @@ class Level:
     @property
     def has_residual(self) -> bool:
         """Whether what the codec misses is kept, and sent in later rounds."""
+        if isinstance(self.compress, Codec):
+            return bool(self.compress.error_feedback)
         return self.compress not in (None, "int2")
+
+    @property
+    def rounds_to_zero(self) -> bool:
+        """Whether its codec may send a value that has changed as zero."""
+        return self.compress not in (None, "bf16", "int2")
 
     @property
     def has_mean_residual(self) -> bool:
@@ -200,7 +207,7 @@ class Level:
                 "eager needs overlap_steps and an outer_optimizer, whose step it takes"
             )
         if self.residual_in_model and not self.has_residual:
-            raise ValueError('residual_in_model needs compress, and "int2" leaves no residual')
+            raise ValueError('residual_in_model needs compress with error feedback, unlike "int2"')
         if self.mean_residual and self.compress != "int2":
             raise ValueError('mean_residual is for compress="int2": other codecs always have one')
         if self.outer_optimizer == "flat":

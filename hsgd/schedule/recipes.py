@@ -21,12 +21,18 @@ class Codec(abc.ABC):
 
     It is given one *piece* at a time: up to 65,536 consecutive values of one tensor, flat.
 
+    Attributes:
+        error_feedback: set it to false if the codec's error is meant to stay, as noise for privacy
+            is. Otherwise later rounds make up for that error, and so cancel it.
+
     >>> class Half(Codec):
     ...     def encode(self, values):
     ...         return [values.half()]
     ...     def decode(self, parts, size):
     ...         return parts[0]
     """
+
+    error_feedback = True
 
     @abc.abstractmethod
     def encode(self, values: Tensor) -> Sequence[Tensor]:
@@ -78,7 +84,7 @@ class FlatSpectrum:
         lr: the outer rate.
         momentum: Nesterov's.
         matrices: shell patterns for the names of the parameters to flatten. By default, the weights
-            of all linear and convolutional layers but the first, the last and tables of embeddings.
+            of all linear and convolutional layers but input layers, output heads and embeddings.
 
     >>> FlatSpectrum(momentum=0.5)
     FlatSpectrum(lr=0.8, momentum=0.5, matrices=None)

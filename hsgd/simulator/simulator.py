@@ -113,7 +113,7 @@ class Simulator(FrontEnd):
 
         ``inputs`` and ``targets`` are tensors, or nests of them, whose first axis is the worker.
         """
-        self._engine.prepare("step()")
+        self._engine.before_step()
         batch = self._checked((inputs, targets))
         with self._own_randomness(), self._churn.at_rest():
             if self._optimizers.needs_closure:

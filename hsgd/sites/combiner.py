@@ -38,8 +38,6 @@ _LONGEST_BEAT, _LONGEST_POLL, _SECONDS_BETWEEN_CHECKS = 1.0, 0.25, 5.0
 #: It flattens if that takes at most this share of a turn, or these seconds, which nobody notices.
 _OF_A_TURN, _SECONDS_UNNOTICED = 0.1, 0.1
 _LARGEST_TRIAL = 512
-#: It decodes every site's part, so compiled codecs pay for smaller models than at a site.
-_WORTH_KERNELS = kernels.WORTH_BUILDING // 16
 
 
 class Combiner:
@@ -62,7 +60,8 @@ class Combiner:
         self._formats.follow(run)
         self._feedback = [SliceFeedback(ErrorFeedback(), boxes[0].dtype) for boxes in fragments]
         self._forms = [*map(self._formats.of, range(len(fragments)))]
-        if level.compress and sum(e.size for boxes in fragments for e in boxes) >= _WORTH_KERNELS:
+        size = sum(box.size for boxes in fragments for box in boxes)
+        if level.compress and size >= kernels.WORTH_BUILDING_FOR_MANY:
             kernels.build()
         self._flattening_seconds = _seconds_to_flatten(self._forms, device)
 

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -39,11 +39,12 @@ from hsgd.rules.description import describe_rule
 from hsgd.schedule.hierarchy import Group
 from hsgd.sites import drawing, gradients
 from hsgd.sites.chunks import by_chunk, coded_by
+from hsgd.sites.copies import Copies
 from hsgd.sites.flights import Flight, Flights
 from hsgd.sites.following import follow_history
 from hsgd.sites.format import Stretch, frozen_in
 from hsgd.sites.lengths import measure
-from hsgd.sites.parts import Coded, PartWriter
+from hsgd.sites.parts import Coded, PartWriter, upload_edits
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.site import Site
 from hsgd.sites.snapshots import write_share
@@ -91,6 +92,7 @@ class StoreExchange:
         self._loaded_round: int | None = None
         self._has_left_the_pause, self._times = False, dict[str, float]()
         self._has_resumed, self._share_of_a_turn = False, 1.0
+        self._copies = Copies(site, sum(comm.weights), works=comm.local_workers[0] == 0)
 
     @property
     def position(self) -> Position:
@@ -230,6 +232,8 @@ class StoreExchange:
         more["gradient"] = gradients.described(gradient, fragment, payload.form, steps)
         if not abstains:
             more |= measure(self.site, shared, part.source, fragment, outgoing.step)
+            edits = outgoing.step, outgoing.edited, lambda slot: sender.values_of(slot)[0]
+            more["edits"] = upload_edits(self.site, shared, flight.round, *edits)
         own, record = self._completed(flight.offer, **more), None
         if self._behind or flight.round != next_round(self.last):
             # It has counted on the round before, which was missed or has come after an order.
@@ -259,7 +263,9 @@ class StoreExchange:
         ]
         change = by_chunk(shared, payload.mean)
         gains = gradients.gains_from(record, self.site.token, shared, fragment, transfer)
-        return Reduction(change, still, self._workers[1:], is_flat=payload.is_flat, gains=gains)
+        edited = zip(slots, map(payload.edits.get, boxes), strict=True)
+        means = {slot: values.view(1, -1) for slot, values in edited if values is not None}
+        return Reduction(change, still, self._workers[1:], False, payload.is_flat, gains, means)
 
     def commit(self) -> None:
         if self._pending is not None:
@@ -268,15 +274,27 @@ class StoreExchange:
             self._commit(record)
             flight.record = record
 
-    def finish(self, step: int, model: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> bool:
-        transfer = self._parts.model(next_round(self.last), model, buffers)
-        lengths = measure(self.site, self.shared, transfer.part.source, None, step)
-        own = self._completed(self.standing.contribution("model", None), **lengths)
+    def finish(
+        self,
+        step: int,
+        model: Sequence[Tensor],
+        buffers: Mapping[str, Tensor],
+        edited: Collection[int],
+    ) -> bool:
+        site, shared, round_ = self.site, self.shared, next_round(self.last)
+        transfer = self._parts.model(round_, model, buffers)
+        more = measure(site, shared, transfer.part.source, None, step)
+        if shared.formats.is_compact:
+            more["edits"] = upload_edits(site, shared, round_, step, edited, model.__getitem__)
+        own = self._completed(self.standing.contribution("model", None), **more)
         record = self._received(transfer.run(step, self.last, own), own, transfer.payload)
         if record is not None:
             self._commit(record)
             self._hear(record)
         return record is not None
+
+    def average(self, step: int, tensors: Mapping[str, Tensor], averaged: Collection[str]) -> None:
+        self._copies.average(step, self.last, tensors, averaged)
 
     def is_overtaken(self, step: int) -> bool:
         def look(_: Member) -> bool:

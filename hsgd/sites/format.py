@@ -261,6 +261,11 @@ def frozen_in(parts: Sequence[Contribution]) -> set[str]:
     return set.intersection(*(set(part.frozen) for part in parts))
 
 
+def edited_in(parts: Sequence[Contribution]) -> set[str]:
+    """Name the parameters that any of these sites has edited, and so sends as they are."""
+    return {entry.tensor for part in parts for file in part.edits for entry in file.entries}
+
+
 def _mean_gradient(
     stretch: Stretch, rows: Iterable[Tensor], parts: Sequence[Contribution]
 ) -> Tensor:

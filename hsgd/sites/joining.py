@@ -184,6 +184,10 @@ class Arrival:
         site.run_id = self.run.id
         site.participation = Participation(level.participation, self.run.draw_key)
         self._shared.formats.follow(self.run)
+        # The founder has chosen which matrices are flattened, perhaps under another release.
+        flat = {e.name for e in self.run.tensors if e.place and e.place[2] and len(e.shape) > 1}
+        for chain, boxes in zip(chains, self._shared.boxes, strict=True):
+            chain.matrices = [at for at, box in enumerate(boxes) if box.name in flat]
         return self.run.id == site.token
 
     def look_again(self) -> bool:
@@ -291,8 +295,8 @@ def _require_fit(run: RunSpec, rule: Rule, tensors: Sequence[TensorFacts]) -> No
     if difference := first_difference(run.rule, rule):
         refuse(*(f"{difference[0]}={value!r}" for value in difference[1:]))
     for pair in zip(run.tensors, tensors, strict=True):
-        if pair[0].place != pair[1].place:
-            refuse(*(f"{e.name} in (fragment, outer group, flat) {e.place}" for e in pair))
+        if (places := [each.place and each.place[:2] for each in pair])[0] != places[1]:
+            refuse(*(f"{pair[0].name} in (fragment, outer group) {place}" for place in places))
 
 
 def _described(tensor: TensorFacts | None) -> str:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+import msgspec
 from torch import Tensor
 
 from hsgd.comm.base import ChunkAssignment
 from hsgd.comm.exchange import Gradient
+from hsgd.comm.store import documents
+from hsgd.comm.store.documents import File
+from hsgd.sites import uncoded
 from hsgd.sites.chunks import write_changes, write_gradients, write_model
 from hsgd.sites.flights import Flight
 from hsgd.sites.own_part import OwnPart
-from hsgd.sites.site import Site
+from hsgd.sites.site import Site, all_files
 from hsgd.sites.state import SharedState
 from hsgd.sites.transfer import Precedent, Transfer
 
@@ -85,6 +89,32 @@ class PartWriter:
     def _write_buffers(
         self, part: OwnPart, fragment: int | None, buffers: Mapping[str, Tensor]
     ) -> None:
-        for box in self._shared.buffers_with(fragment):
-            if box.size:
-                part.write(box, buffers[self._buffer_keys[box.name]][0])
+        shared, keys = self._shared, self._buffer_keys
+        means = shared.means_of_variances(fragment)
+        for box in (box for box in shared.buffers_with(fragment) if box.size):
+            values = buffers[keys[box.name]][0]
+            if (mean := means.get(box)) is not None:
+                moved = buffers[keys[mean.name]][0].cpu() - shared.buffers[mean]
+                values = values.cpu() + moved.square().to(values.dtype)
+            part.write(box, values)
+
+
+def upload_edits(
+    site: Site,
+    shared: SharedState,
+    round_: int,
+    step: int,
+    edited: Collection[int],
+    values_of: Callable[[int], Tensor],
+) -> list[File]:
+    """Upload the parameters whose slots any of the site's ranks has ``edited``. Collective."""
+    if not (slots := sorted(set().union(*site.dispatch.gather([*edited], step)))):
+        return []
+    boxes = [box for own in shared.boxes for box in own]
+    own = (slot for slot in slots if boxes[slot].name in shared.held)
+    held = {boxes[slot]: values_of(slot).to(boxes[slot].dtype) for slot in own}
+    with site.leaving_on_error(step), site.uplink.busy():
+        files = site.upload(
+            documents.folder("data", round_), f"edits-{step}", uncoded.items_of(held)
+        )
+    return all_files(msgspec.convert(site.dispatch.gather(files, step), list[list[File]]))

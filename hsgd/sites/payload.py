@@ -13,7 +13,7 @@ from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, Entry, Record, Stream
 from hsgd.comm.store.fetcher import Fetcher, Missing, Wanted
 from hsgd.comm.store.tables import Tables
-from hsgd.sites import tensor_io
+from hsgd.sites import tensor_io, uncoded
 from hsgd.sites.format import RoundFormat, Stretch, Weighing
 from hsgd.sites.slices import Slices, giver_among
 from hsgd.sites.source import Layout, Source, all_stretches, is_sample
@@ -37,6 +37,7 @@ class RankPayload:
 
     Attributes:
         slices: once the record is known, those of its mean, if it has any.
+        edits: from then on, the mean of each of this rank's boxes that a site has edited.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class RankPayload:
         self.form, self.fetcher, self.tables, self.boxes = form, fetcher, tables, boxes
         self.device, self._anchors = device, anchors
         self.slices: Slices | None = None
+        self.edits: dict[ShardBox, Tensor] = {}
         # By token, the parts that have been fetched and checked.
         self._parts: dict[str, Source] = {}
         self._sources: Sequence[Source] = ()
@@ -95,6 +97,8 @@ class RankPayload:
     def open(self, record: Record) -> None:
         """Fetch what the record needs, but for its slices. Raises ``Damaged``."""
         self._is_drafted = record.is_drafted
+        parameters = (box for box in self.boxes if box.name not in self.form.rules)
+        self.edits = uncoded.edits_in(self.fetcher.store, record.parts, parameters)
         if not record.is_drafted:
             self.fetcher.stop_expecting()
         if record.mean is not None:

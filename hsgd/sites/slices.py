@@ -27,6 +27,7 @@ from hsgd.sites.format import (
     Stretch,
     Weighing,
     bytes_of,
+    edited_in,
     frozen_in,
     padded,
     stretches_of,
@@ -107,7 +108,8 @@ class Slices:
 
         ``feedback`` is the holder's, of ``feedback_size`` values. Whoever takes over has none.
         """
-        form, file, frozen = self._form, self.files[number], frozen_in(self._record.parts)
+        form, file = self._form, self.files[number]
+        frozen = frozen_in(self._record.parts) | edited_in(self._record.parts)
         weighing, sources = self._sound_parts(self.needed(number), fetcher, device)
         earlier = (own for own in self.files[:number] if own.holder == file.holder)
         data, place, matrices = bytearray(), _padded_size(earlier), self._to_flatten(file.stretches)
@@ -135,6 +137,7 @@ class Slices:
                     padded(values, size),
                     slice(place, place + size),
                     frozen=[slice(None)] * (box.name in frozen),
+                    keeps_zeros=form.level.mean_residual,
                 )
             data += bytes_of(values)
             place += size
@@ -301,7 +304,9 @@ def _flattened(
     }
     for box, view in views.items():
         view.copy_(torch.cat([*map(combined, stretches_of(box))]).view(box.shape))
+    still = matrix == 0
     flatten_(matrix)
+    matrix.masked_fill_(still, 0)
     return {box: view.reshape(-1).cpu() for box, view in views.items()}
 
 

@@ -16,6 +16,7 @@ from hsgd.comm.store.fetcher import Fetcher
 from hsgd.comm.store.store import Store
 from hsgd.comm.store.tables import Tables
 from hsgd.rules.chain import Chain
+from hsgd.rules.spread import means_of_variances
 from hsgd.sites import tensor_io
 from hsgd.sites.format import RoundFormats, frozen_in, gradient_of, padded, stretches_of
 from hsgd.sites.payload import RankPayload
@@ -171,10 +172,26 @@ class SharedState:
         whole = dict(self.buffers_with(fragment))
         if fragment is None:
             whole |= {box: chain.anchor_of(at) for chain, at, box in self.held.values()}
+        # A site has added to each variance how far its mean was from the run's last one.
+        means = self.means_of_variances(fragment) if record.run else {}
+        before = {variance: self.buffers[mean].clone() for variance, mean in means.items()}
         for box, values in whole.items():
             for stretch in stretches_of(box):
                 own, result = values.view(-1)[stretch.part], payload.mean(stretch)
                 own.add_(result) if payload.form.role(box) == "change" else own.copy_(result)
+        for variance, mean in means.items():
+            self.buffers[variance].sub_((self.buffers[mean] - before[variance]).square()).clamp_(
+                min=0
+            )
+        if fragment is None:
+            self._take_edits(payload)
+
+    def means_of_variances(self, fragment: int | None) -> dict[ShardBox, ShardBox]:
+        """Find the variances that include the spread between the sites' means, with those means."""
+        form = self.formats.of(fragment)
+        boxes = {e.name: e for e in self.buffers_with(fragment) if form.rules[e.name] == "mean"}
+        pairs = means_of_variances(boxes if form.aggregate is None else ()).items()
+        return {boxes[v]: boxes[m] for v, m in pairs if boxes[v].shape == boxes[m].shape}
 
     def replay(self, record: Record, payload: RankPayload) -> None:
         """Take a round that this site had no part in. Collective over a worker's shards."""
@@ -192,7 +209,8 @@ class SharedState:
                     frozen=[slice(0, stretch.size)] * (stretch.box.name in frozen),
                     room=functools.partial(torch.empty_like, mean),
                 )
-        chain.flush(record.round, is_flat=payload.is_flat)
+        chain.flush(record.round, is_flat=payload.is_flat, keeps_still=bool(record.run))
+        self._take_edits(payload)
         self.after_outer_step(fragment)
 
     def after_outer_step(self, fragment: int) -> None:
@@ -202,6 +220,14 @@ class SharedState:
             vectors = _vectors(chain, position, self.boxes[fragment][position])
             if (momentum := vectors.get(MOMENTUM)) is not None:
                 momentum.copy_(momentum.bfloat16())
+
+    def _take_edits(self, payload: RankPayload) -> None:
+        for box, values in payload.edits.items():
+            chain, position, _ = self.held[box.name]
+            first = chain.places[position].start
+            chain.overwrite(
+                slice(first, first + box.size), values.flatten().to(chain.anchor.device)
+            )
 
 
 def write_change(change: Tensor, out: Tensor, onto: bool) -> Tensor:

@@ -128,6 +128,7 @@ def daily(data):
         (lambda d: d.assign(t=d.t.assign_attrs(units="degC")), "", "t in K.* in degC"),
         (lambda d: d.assign(v=d.u), "", r"variables \['t', 'u'\].*'v'\]"),
         (lambda d: d.assign_coords(lat=d.lat + 10), "", "not on one grid"),
+        (lambda d: d.assign(t=d.t.copy(data=100 * d.t)), "", "far outside.*--extrapolate"),
         (daily, "", "time steps of 730.* hours.* 24 hours"),
         (lambda d: d.convert_calendar("noleap"), "", "standard calendar.*365-day calendar"),
         (None, "--lead=2", "--lead 3, and this site has 2"),

@@ -116,31 +116,95 @@ class Ordinary(optim.SGD):
         super().step()
 
 
-def towards_two(group, name, every):
+class Lookahead(optim.SGD):
+    """Its slow weights have a name that hsgd does not know."""
+
+    @torch.no_grad()
+    def step(self):
+        (each,) = self.param_groups[0]["params"]
+        state = self.state[each]
+        behind = state.setdefault("behind", each.clone())
+        super().step()
+        state["count"] = state.get("count", 0) + 1
+        if not state["count"] % 7:
+            each.copy_(behind.lerp_(each, 0.5))
+
+
+def towards(group, name, level, store=None, steps=300):
+    """The mean of the losses is least at 6, and each worker's own optimum lies 1 or 3 away."""
     from madgrad import MADGRAD
     from schedulefree import AdamWScheduleFree
 
-    kinds = {"madgrad": MADGRAD, "free": AdamWScheduleFree, "twinned": Twinned}
-    x = parameter(0.0)
+    kinds = {"madgrad": MADGRAD, "free": AdamWScheduleFree, "twinned": Twinned, "slow": Lookahead}
+    x, rank = parameter(5.5), group.rank()
+    own = [subgroup(0), subgroup(1)][rank] if store else group
+    sites = store and hsgd.Sites(store, "ab"[rank], quorum=2)
     with warnings_said() as said:
-        optimizer = wrap(
-            group, kinds.get(name, Ordinary)([x], lr=0.05), [Level(5, average_state_every=every)]
-        )
+        optimizer = wrap(own, kinds.get(name, Ordinary)([x], lr=0.02), [level], sites=sites)
         getattr(optimizer, "train", int)()
-        for _ in range(300 if every else 40):
-            x.grad = x.detach() - (1, 3)[group.rank()]
+        for _ in range(steps):
+            x.grad = (3, 1)[rank] * (x.detach() - (5, 9)[rank])
             optimizer.step()
-    return x.item(), [each for each in said if "being undone" in each]
+        optimizer.finish()
+        getattr(optimizer, "eval", int)()
+        optimizer.close()
+    return x.item(), said
 
 
-@pytest.mark.parametrize("name", ["madgrad", "free", "twinned", "ordinary"])
-def test_undone_rounds_are_noticed_once(ranks, name):
-    for _, said in ranks(2, towards_two, name, None):
-        assert ["average_state_every=1" in each for each in said] == [True] * (name != "ordinary")
+def with_all_ranks(group, *args):
+    """All of the pool's ranks must make the groups."""
+    subgroup(0), subgroup(1)
+    return towards(subgroup(0, 1), *args) if subgroup(0, 1) and group.rank() < 2 else None
 
 
-def test_the_remedy_brings_madgrad_to_the_optimum(ranks):
-    assert ranks(2, towards_two, "madgrad", 1) == [(pytest.approx(2, abs=0.03), [])] * 2
+@pytest.mark.parametrize(
+    ("name", "level", "across"),
+    [
+        ("madgrad", Level(5), False),
+        ("madgrad", Level(5), True),
+        ("madgrad", Level(5, average_state_every=1), False),
+        ("madgrad", Level(5, average_state_every=3), False),
+        ("madgrad", Level(5, outer_optimizer=nesterov(0.7, 0.5), overlap_steps=2), False),
+        ("slow", Level(5), False),
+    ],
+)
+def test_weights_in_an_optimizers_state_follow_the_rounds(ranks, name, level, across, tmp_path):
+    first, second = ranks(8, with_all_ranks, name, level, tmp_path if across else None)[:2]
+    assert first == second == (pytest.approx(6, abs=0.15), [])
+
+
+def evaluated(group):
+    from schedulefree import SGDScheduleFree
+
+    def run(wrapped):
+        x, seen = parameter(0.0), []
+        optimizer = SGDScheduleFree([x], lr=0.1)
+        optimizer = wrap(group, optimizer, [Level(3)]) if wrapped else optimizer
+        optimizer.train()
+        for step in range(11):
+            x.grad = x.detach() - (2 * group.rank() if wrapped else 1)
+            optimizer.step()
+            if step == 6:
+                with optimizer.averaged() if wrapped else torch.no_grad():
+                    optimizer.eval()
+                    seen.append(x.item())
+                    optimizer.train()
+        getattr(optimizer, "finish", int)()
+        optimizer.eval()
+        return [*seen, x.item()]
+
+    return run(True), run(False)
+
+
+def test_a_schedule_free_optimizer_evaluates_as_on_the_mean_gradient(ranks):
+    for got, wanted in ranks(2, evaluated):
+        assert got == pytest.approx(wanted, abs=1e-12)
+
+
+@pytest.mark.parametrize("name", ["twinned", "ordinary"])
+def test_rounds_that_weights_outside_the_state_undo_are_noticed_once(ranks, name):
+    for _, said in ranks(2, towards, name, Level(5), None, 40):
+        assert ["being undone" in each for each in said] == [True] * (name == "twinned")
 
 
 class Sharp(optim.Optimizer):

@@ -149,6 +149,8 @@ class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
         aggregates: its site takes the level's aggregate of buffers too, as earlier releases do not.
         passes: it abstains since it was not drawn.
         gradient: under drift correction, if it has taken steps.
+        edits: the values of the parameters that its script has edited. Their mean over the parts
+            that have them replaces the round's result.
     """
 
     site: Name
@@ -186,6 +188,7 @@ class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
     aggregates: bool = False
     passes: bool = False
     gradient: SentGradient | None = None
+    edits: list[File] = []
 
     @property
     def size(self) -> int:
@@ -384,6 +387,13 @@ class FirstCandidates(Struct, frozen=True):
     """The sites that the first round draws from."""
 
     sites: list[Name]
+
+
+class Copy(Struct, frozen=True):
+    """A site's values of a module that no round reaches. It has no ``files`` while they go up."""
+
+    weight: Annotated[float, Meta(gt=0, le=1e300)]
+    files: list[File] | None = None
 
 
 class Beginning(Struct, frozen=True):

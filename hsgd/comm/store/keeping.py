@@ -160,8 +160,9 @@ def is_whole(history: History, read: Callable[[int], Snapshot], round_: int) -> 
 
 def keys_of(record: Record) -> list[str]:
     """List the files from which a round can be replayed. Its slices can be made from these."""
+    edits = [file.key for part in record.parts for file in part.edits]
     if record.mean is not None:
-        return [file.key for file in record.mean]
+        return edits + [file.key for file in record.mean]
     streams = [stream for part in record.parts for stream in part.streams]
     keys = [frames.file_key(e, at) for e in streams for at in range(len(frames.file_spans(e)))]
-    return keys + [file.key for part in record.parts for file in part.files]
+    return edits + keys + [file.key for part in record.parts for file in part.files]
