@@ -27,7 +27,7 @@ from hsgd.data.request import Opening, Request
 from hsgd.data.source import Source, open_source
 
 #: A cache of another version is rebuilt, since the source still has everything.
-VERSION = 3
+VERSION = 4
 _WAIT_SECONDS = 6 * 3600
 _Blocks = Iterator[tuple[list[Indices], NDArray[np.float64]]]
 

@@ -29,8 +29,9 @@ def data_in(path: Path, found: Sequence[Variable], opening: Opening) -> list[Var
     if not (richest := next(filter(None, pools), None)):
         raise DataError(f"{path} holds no image: it has {listed(found) or 'no numeric array'}")
     richest = [each for each in richest if "/" not in each.name] or richest
-    groups = {each.name.rpartition("/")[0] for each in richest}
-    if len(groups) > 1 or (len(richest) > 1 and not all(map(_is_described, richest))):
+    names = {each.name for each in richest}  # A TIFF's pages share one.
+    groups = {name.rpartition("/")[0] for name in names}
+    if len(groups) > 1 or (len(names) > 1 and not all(map(_is_described, richest))):
         raise DataError(f"{path} holds {listed(richest)}: choose with --variable")
     return richest
 
@@ -44,14 +45,21 @@ def called(name: str, found: Sequence[Variable]) -> list[Variable]:
 
 def _is_described(variable: Variable) -> bool:
     declared = len(variable.shape) > 2 and set(variable.axes) != {"?"}
-    return variable.has_grid or (declared and variable.axes.count("?") >= 2)
+    has_image = variable.has_grid or (declared and variable.axes.count("?") >= 2)
+    return bool(variable.dimensions) and has_image
 
 
 def with_axes(
-    variable: Variable, label_shapes: Collection[tuple[int, ...]], opening: Opening
+    variable: Variable, label_shapes: Collection[tuple[int, ...]], most_axes: int, opening: Opening
 ) -> Variable:
-    """With a letter for each axis, and only the coordinates that still belong to theirs."""
+    """With a letter for each axis, and only the coordinates that still belong to theirs.
+
+    Args:
+        most_axes: of any array in the data. ``--layout`` describes such an array.
+    """
     layout = opening.request.layout
+    if layout is not None and len(variable.shape) < most_axes:
+        layout = _for_fewer_axes(variable, _letters(layout, most_axes))
     axes = _guessed(variable, label_shapes) if layout is None else _laid_out(variable, layout)
     if len(set(axes)) < len(axes):
         twice = [n for n, a in zip(variable.dimensions, axes, strict=True) if axes.count(a) > 1]
@@ -79,9 +87,20 @@ def meaning_of(variable: Variable) -> str:
     return f"{variable} as {', '.join(_MEANINGS[axis] for axis in variable.axes)}"
 
 
+def _letters(layout: str, axes: int) -> str:
+    return "t" * (axes == 4) + _NAMED_LAYOUTS[layout] if layout in _NAMED_LAYOUTS else layout
+
+
+def _for_fewer_axes(variable: Variable, letters: str) -> str | None:
+    """An array with fewer axes than the cube beside it is one more band."""
+    if variable.has_grid and "?" not in variable.axes:
+        return None
+    band = letters.replace("c", "")
+    return band.replace("t", "") if len(variable.shape) == 2 else band
+
+
 def _laid_out(variable: Variable, layout: str) -> str:
-    time = "t" * (len(variable.shape) == 4)
-    axes = time + _NAMED_LAYOUTS[layout] if layout in _NAMED_LAYOUTS else layout
+    axes = _letters(layout, len(variable.shape))
     sound = {"h", "w"} <= set(axes) <= set("tchw") and len(set(axes)) == len(axes)
     if sound and variable.has_grid:
         # The file knows its rows and columns, in whatever order its library hands them over.
@@ -119,7 +138,7 @@ def _guessed(variable: Variable, label_shapes: Collection[tuple[int, ...]]) -> s
         and all(said in ("?", guess) for said, guess in zip(declared, time + axes, strict=True))
     ]
     if len(fitting) != 1:
-        beside = f" beside labels of shape {listed(list(label_shapes))}" if label_shapes else ""
+        beside = f" beside an image of shape {listed(list(label_shapes))}" if label_shapes else ""
         raise DataError(
             f"the layout of {variable} is ambiguous{beside}: give --layout bands-first "
             "or bands-last, or a letter for each axis, such as thw or tchw"

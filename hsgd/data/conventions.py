@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hsgd.data import times
+from hsgd.data import placing, times
 from hsgd.data.errors import library
 from hsgd.data.packing import Packing
 from hsgd.data.variable import Coordinate, Coordinates, Variable
@@ -71,7 +71,7 @@ class Conventions:
             for each in self._in_degrees(kind):
                 if set(axes := self._variables[each].dims) <= set(grid) and axes:
                     found.setdefault(kind, self._coordinate(each, grid))
-        if (mapping := str(attributes.get("grid_mapping"))) in self._variables:
+        if (mapping := _mapping_name(attributes, found)) in self._variables:
             keys = self._variables[mapping].attrs
             public = [key for key in keys if not key.startswith("_")]
             found["crs"] = Coordinate(mapping, (), np.zeros(()), described(keys, public))
@@ -127,11 +127,21 @@ class Conventions:
             named = re.fullmatch(_DEGREES[kind], name.lower()) or name.lower().startswith(kind)
             own = axes == (name,) and self._role(name) == "hw"[kind == "longitude"]
             usual = named or (own and (name.lower().startswith(kind[:3]) or "deg" in units))
-            return name in self._declared.get(kind, ()) or bool(usual and units[:3] in "deg")
+            is_angle = units[:3] in "deg" or bool(named and units.startswith("rad"))
+            return name in self._declared.get(kind, ()) or bool(usual and is_angle)
 
         numeric = [n for n, e in self._variables.items() if e.dtype.kind in "iuf" and e.ndim <= 2]
         true = self._declared.get(kind, ())
         return sorted(filter(fits, numeric), key=lambda n: (n not in true, self._variables[n].ndim))
+
+
+def _mapping_name(attributes: Mapping[str, Any], found: Coordinates) -> str:
+    """Of CF's longer form, "osgb: x y wgs84: lat lon", the mapping of the grid's own axes."""
+    said = str(attributes.get("grid_mapping", placing.MAPPING)).strip()
+    names, axes = (parts := re.split(r"(\S+?)\s*:", said))[1::2], parts[2::2]
+    own = {found[key].name for key in "hw" if key in found}
+    fitting = [name for name, each in zip(names, axes, strict=True) if own & set(each.split())]
+    return [*fitting, *names, said][0]
 
 
 def _spelt_dates(dataset: Any) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hsgd.data.holdout import Holdout
 from hsgd.data.joining import Field
+from hsgd.data.placing import degrees
 from hsgd.data.times import Timeline
 from hsgd.data.variable import Coordinate, Coordinates
 
@@ -93,7 +94,7 @@ class Cube(Description):
     def latitudes(self) -> NDArray[np.float64] | None:
         """Of each row or, on a curved grid, of each pixel."""
         found, rows = self.coordinates.get("latitude"), self.coordinates.get("h")
-        if found is None or (abs(found.values) > 90.001).any():
+        if found is None or (abs(values := degrees(found)) > 90.001).any():
             return None
         along_rows = rows is not None and rows.dimensions == found.dimensions
-        return found.values if found.values.ndim == 2 or along_rows else None
+        return values if values.ndim == 2 or along_rows else None

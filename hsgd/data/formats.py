@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hsgd.data import gridded, rasters
+from hsgd.data import folding, gridded, rasters
 from hsgd.data.errors import DataError, library, require_size, unreadable
 from hsgd.data.request import Opening
 from hsgd.data.variable import Variable, listed
@@ -52,7 +52,9 @@ def files_of(path: Path) -> list[Path]:
     opener = _OPENERS.get(path.suffix.lower(), rasters.open_envi)
     if opener is rasters.open_tiff:
         return [path, *rasters.sidecars(path)]
-    return rasters.envi_files(path) if opener is rasters.open_envi else [path]
+    if opener is rasters.open_envi:
+        return [*(files := rasters.envi_files(path)), *rasters.sidecars(files[-1])]
+    return [path]
 
 
 def _npy(path: Path, _: Opening) -> list[Variable]:
@@ -87,7 +89,7 @@ def _matlab(path: Path, opening: Opening) -> list[Variable]:
     if not h5py.is_hdf5(path):
         contents = library("scipy.io").loadmat(path)
         named = (each for each in contents.items() if not each[0].startswith("__"))
-        return [each for name, value in named for each in _members(name, value)]
+        return folding.folded([each for name, value in named for each in _members(name, value)])
     variables = []
 
     def visit(name: str, each: Any) -> None:
@@ -97,7 +99,7 @@ def _matlab(path: Path, opening: Opening) -> list[Variable]:
             variables.append(Variable(name.replace("/", "."), _Reversed(each), chunks=chunks))
 
     opening.resources.enter_context(h5py.File(path, "r")).visititems(visit)
-    return variables
+    return folding.folded(variables)
 
 
 def _members(name: str, value: Any) -> Iterator[Variable]:

@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -49,11 +50,36 @@ def open_zarr(path: Path, opening: Opening) -> list[Variable]:
         group = zarr.open_group(store, mode="r", use_consolidated=False)
         members = dict(group.members(None, use_consolidated_for_children=False))
     except (zarr.errors.ContainsArrayError, zarr.errors.GroupNotFoundError):
-        return [_plain(path.stem, zarr.open_array(store, mode="r"))]
+        array = zarr.open_array(store, mode="r")
+        return [_with_unwritten(_plain(path.stem, array), array, opening)]
     arrays = {name: each for name, each in members.items() if isinstance(each, zarr.Array)}
     if all(_names_of_axes(each) or not each.ndim for each in arrays.values()):
-        return _variables(path, opening, engine="zarr", consolidated=False)
-    return [_plain(name, each) for name, each in sorted(arrays.items())]
+        found = _variables(path, opening, engine="zarr", consolidated=False)
+    else:
+        found = [_plain(name, each) for name, each in sorted(arrays.items())]
+    return [_with_unwritten(each, arrays[each.name], opening) for each in found]
+
+
+def _with_unwritten(variable: Variable, array: Any, opening: Opening) -> Variable:
+    """Zarr reads a chunk that was never written as its fill value, which xarray may not pass on."""
+    packing, fill = variable.packing, array.fill_value
+    if array.dtype.kind not in "iuf":
+        return variable
+    if fill:
+        return replace(variable, packing=replace(packing, unwritten=(float(fill),)))
+    # Zero is Zarr's default, and a chunk of true zeros is left unwritten too.
+    wanted = opening.request.variables
+    is_wanted = not wanted or any(map(variable.is_called, wanted))
+    is_marked = 0 in (*packing.named, opening.request.fill_value)
+    if is_wanted and not is_marked and (absent := array.nchunks - array.nchunks_initialized) > 0:
+        what = f"{absent} of the {array.nchunks} chunks of {variable.name} were never written"
+        if packing.offset and array.ndim > 2:
+            raise DataError(
+                f"{what}, and would read as {packing.offset:g}: save it again with a fill_value "
+                "that marks missing data or, if they are whole, with write_empty_chunks"
+            )
+        opening.note(f"{what}, and count as 0. If they are missing, give --fill-value 0")
+    return variable
 
 
 def _names_of_axes(array: Any) -> Any:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
+from hsgd.data import placing
 from hsgd.data.errors import DataError
 from hsgd.data.variable import Coordinate, Coordinates, Variable
 
@@ -35,19 +38,15 @@ def on_grid(
     what: object, own: Coordinates, shape: tuple[int, ...], whose: object, grid: Coordinates
 ) -> tuple[Indices, Indices]:
     """The row and the column of ``grid`` that each of ``own``'s is. By position if one has none."""
-    codes = [each["crs"].attributes.get("epsg_code") for each in (own, grid) if "crs" in each]
-    if len(codes) == 2 and all(codes) and codes[0] != codes[1]:
-        raise DataError(
-            f"{what} is in EPSG:{codes[0]} and {whose} in EPSG:{codes[1]}: reproject one "
-            f"or, {ESCAPE}"
-        )
+    _require_one_projection(what, own, whose, grid)
     found = []
     for axis, size, words in zip("hw", shape, ("rows", "columns"), strict=True):
         if axis not in own or axis not in grid:
             found.append(np.arange(size))
             continue
         round_the_world = axis == "w" and any(map(_has_longitudes, (own, grid)))
-        if (at := positions(own[axis], grid[axis], 360 if round_the_world else None)) is None:
+        ours, theirs = _in_one_unit(own, grid, axis)
+        if (at := positions(ours, theirs, 360 if round_the_world else None)) is None:
             raise DataError(
                 f"{what} and {whose} are not on one grid: their {words} are at {span(own[axis])} "
                 f"and at {span(grid[axis])}. Regrid one or, {ESCAPE}"
@@ -59,6 +58,29 @@ def on_grid(
             f"or, {ESCAPE}"
         )
     return found[0], found[1]
+
+
+def _in_one_unit(own: Coordinates, grid: Coordinates, axis: str) -> list[Coordinate]:
+    """A grid in km is the same as in metres, which is how a prediction gives it back."""
+    if own[axis].attributes.get("units") == grid[axis].attributes.get("units"):
+        return [own[axis], grid[axis]]
+    return [
+        replace(each[axis], values=placing.in_units_of(placing.crs_of(each), each[axis]))
+        for each in (own, grid)
+    ]
+
+
+def _require_one_projection(
+    what: object, own: Coordinates, whose: object, grid: Coordinates
+) -> None:
+    if "crs" not in own or "crs" not in grid or own["crs"].attributes == grid["crs"].attributes:
+        return
+    ours, theirs = placing.crs_of(own), placing.crs_of(grid)
+    if ours is not None and theirs is not None and not placing.mean_the_same(own, ours, theirs):
+        raise DataError(
+            f"{what} is in {placing.name_of(ours)} and {whose} in another projection, "
+            f"{placing.name_of(theirs)}: reproject one or, {ESCAPE}"
+        )
 
 
 def _has_longitudes(coordinates: Coordinates) -> bool:
@@ -75,9 +97,18 @@ def _same_places(own: Coordinates, grid: Coordinates, rows: Indices, columns: In
                 return False
     if "h" in own and "h" in grid:
         return True
+    marked, others = _control_points(own), _control_points(grid)
+    if marked and others:
+        return len(marked) == len(others) and bool(np.allclose(marked, others, rtol=1e-9))
     said = [each["crs"].attributes.get("GeoTransform") for each in (own, grid) if "crs" in each]
     transforms = [np.array(each.split(), float) for each in said if each]
     return len(transforms) < 2 or bool(np.allclose(transforms[0], transforms[1], rtol=1e-9))
+
+
+def _control_points(grid: Coordinates) -> list[tuple[float, ...]]:
+    if "gcps" not in (mapping := placing.mapping_of(grid)):
+        return []
+    return sorted((e.row, e.col, e.x, e.y) for e in placing.template(mapping, {}).get_gcps())
 
 
 def span(coordinate: Coordinate) -> str:

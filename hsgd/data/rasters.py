@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging.handlers
 import math
+import tempfile
 import warnings
+from collections import Counter
 from contextlib import suppress
 from operator import add
 from pathlib import Path
@@ -12,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from hsgd.data import placing
 from hsgd.data.errors import DataError, library, require_size, require_within_limit, unreadable
 from hsgd.data.packing import Packing
 from hsgd.data.request import Opening
-from hsgd.data.variable import Coordinate, Coordinates, Variable
+from hsgd.data.variable import Coordinate, Variable, listed
 
 _ENVI_SUFFIXES = ("", ".img", ".dat", ".raw", ".bsq", ".bil", ".bip")
 _GDAL_CACHE_BYTES = 2**27
@@ -33,7 +36,7 @@ def envi_files(path: Path) -> list[Path]:
 
 
 def sidecars(path: Path) -> list[Path]:
-    """Where GDAL also looks for a TIFF's mask, fill value and place."""
+    """Where GDAL also looks for an image's mask, fill value and place."""
     names = f"{path.name}.aux.xml", f"{path.name}.msk", f"{path.stem}.tfw"
     return [path.with_name(name) for name in names if path.with_name(name).is_file()]
 
@@ -42,10 +45,12 @@ def open_envi(path: Path, opening: Opening) -> list[Variable]:
     if len(files := envi_files(path)) < 2:
         raise DataError(f"found no data file beside {path}: give --data that file's name")
     header, data = files
+    link = _with_plain_header(header, data, opening)
     try:
-        image = _open(data, "ENVI", opening)
+        image = _open(link, "ENVI", opening)
     except OSError as error:
-        raise unreadable(data, f"or {header.name} is no plain ENVI header of it: {error}") from None
+        cause = str(error).replace(str(link), str(data))
+        raise unreadable(data, f"or {header.name} is no plain ENVI header of it: {cause}") from None
     keys = {key.lower(): value.strip() for key, value in image.tags(ns="ENVI").items()}
     # GDAL would guess these, and scramble the image.
     allowed = {"interleave": ["bsq", "bil", "bip"], "byte_order": ["0", "1"]}
@@ -68,6 +73,17 @@ def open_envi(path: Path, opening: Opening) -> list[Variable]:
     return [variable]
 
 
+def _with_plain_header(header: Path, data: Path, opening: Opening) -> Path:
+    """A link to the data, beside a header that GDAL reads: with no byte-order mark or indents."""
+    lines = header.read_text("utf-8-sig", "replace").strip().splitlines()
+    folder = opening.resources.enter_context(tempfile.TemporaryDirectory(dir=opening.scratch))
+    for each in data, *sidecars(data):
+        Path(folder, each.name).symlink_to(each.resolve())
+    plain = "".join(f"{line.strip()}\n" for line in lines)
+    Path(folder, f"{data.name}.hdr").write_text(plain, "utf-8")
+    return Path(folder, data.name).absolute()
+
+
 def open_tiff(path: Path, opening: Opening) -> list[Variable]:
     tifffile = library("tifffile")
     # It logs, rather than raises, a broken chain of pages, and would return fewer bands.
@@ -76,35 +92,53 @@ def open_tiff(path: Path, opening: Opening) -> list[Variable]:
     tifffile.logger().addHandler(complaints)
     opening.resources.callback(tifffile.logger().removeHandler, complaints)
     with tifffile.TiffFile(path) as file:
-        pages, series = list(file.pages), file.series[0]
+        pages = list(file.pages)
         ends = (end for page in pages for end in map(add, page.dataoffsets, page.databytecounts))
         if complaints.buffer or max(ends) > path.stat().st_size:
             raise unreadable(path, "it ends before its last band does")
-        images = [page for page in pages if not page.is_mask and not page.is_reduced]
-        if len(images) == 1 and series.size == images[0].size:
-            return [_described(path.stem, _open(path, "GTiff", opening))]
-        if any(page.is_mask for page in pages):
+        parts = _largest_images(path, file, opening)
+        series, page = parts[0], parts[0].keyframe
+        offset = None if page.offset == pages[0].offset else page.offset
+        if len(parts) == 1 and series.size == page.size:
+            return [_described(path.stem, _open(path, "GTiff", opening, offset))]
+        if any(each.is_mask for each in pages):
             raise DataError(f"{path} has several pages, and masks: save its bands as one image")
         require_within_limit(path, series.size)
-        fill = series.keyframe.tags.valueof("GDAL_NODATA")
-        parts = [each for each in file.series if each.shape == series.shape]  # bands written singly
-        if others := len(file.series) - len(parts):
-            opening.note(f"Left out {others} images of another size in {path.name}")
+        fill = page.tags.valueof("GDAL_NODATA")
+        is_placed = page.is_geotiff or "ModelTiepointTag" in page.tags or sidecars(path)
+        grid = placing.of_raster(_open(path, "GTiff", opening, offset)) if is_placed else {}
         arrays = [each.asarray(out=f"memmap:{opening.scratch}") for each in parts]
     letters = "".join({"Y": "h", "X": "w", "T": "t"}.get(letter, "c") for letter in series.axes)
     # "Q" is an array that was saved as it came, whose last two axes need not be the image's.
-    axes = "" if "Q" in series.axes or letters.count("c") > 1 else letters
+    axes = "" if ("Q" in series.axes and not grid) or letters.count("c") > 1 else letters
     packing = Packing(() if fill is None else (float(fill),))
-    return [Variable(path.stem, array, axes, packing) for array in arrays]
+    return [Variable(path.stem, array, axes, packing, grid if axes else {}) for array in arrays]
 
 
-def _open(path: Path, driver: str, opening: Opening) -> Any:
+def _largest_images(path: Path, file: Any, opening: Opening) -> list[Any]:
+    """tifffile's series of the data: one, or one for each band. A thumbnail may come first."""
+    images = [level for each in file.series for level in each.levels if not level.keyframe.is_mask]
+    counts = Counter(each.shape for each in images)
+
+    def extent(series: Any) -> tuple[bool, int, int]:
+        page, values = series.keyframe, series.size * counts[series.shape]
+        return not page.is_reduced, page.imagelength * page.imagewidth, values
+
+    shape = max(images, key=extent).shape
+    if others := [e.shape for e in images if e.shape != shape and not e.keyframe.is_reduced]:
+        opening.note(f"Left out images of another size in {path.name}: {listed(others)}")
+    return [each for each in images if each.shape == shape]
+
+
+def _open(path: Path, driver: str, opening: Opening, page_offset: int | None = None) -> Any:
     """With one driver, since others can be made to fetch what a file names."""
     rasterio = library("rasterio")
     opening.resources.enter_context(rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES))
+    name = path.absolute()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        image = rasterio.open(path.absolute(), driver=driver)
+        page = name if page_offset is None else f"GTIFF_DIR:off:{page_offset}:{name}"
+        image = rasterio.open(page, driver=driver)
     opening.resources.callback(image.close)
     require_within_limit(path, image.count * image.height * image.width)
     return image
@@ -118,30 +152,7 @@ def _described(name: str, image: Any) -> Variable:
     planar = image.interleaving is not None and image.interleaving.name == "band"
     chunks, names = (1 if planar else count, *image.block_shapes[0]), image.descriptions[:count]
     names = names if all(names) and len(set(names)) == count else ()
-    return Variable(name, bands, "chw", packing, _coordinates(image), chunks, bands=names)
-
-
-def _coordinates(image: Any) -> Coordinates:
-    transform, crs = image.transform, image.crs
-    if transform.is_identity:
-        return {}
-    mapping = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
-    if crs:
-        mapping |= {"crs_wkt": crs.to_wkt(), "epsg_code": str(crs.to_epsg() or "")}
-    found = {"crs": Coordinate("spatial_ref", (), np.zeros(()), mapping)}
-    if transform.b or transform.d:  # rotated: no axis has coordinates of its own
-        return found
-    for axis, name, start, step, size, geographic, towards in (
-        ("h", "y", transform.f, transform.e, image.height, "latitude", "north"),
-        ("w", "x", transform.c, transform.a, image.width, "longitude", "east"),
-    ):
-        centres = start + step * (np.arange(size) + 0.5)
-        attributes = {"axis": name.upper(), "standard_name": f"projection_{name}_coordinate"}
-        found[axis] = Coordinate(name, (name,), centres, attributes)
-        if crs and crs.is_geographic:
-            attributes |= {"standard_name": geographic, "units": f"degrees_{towards}"}
-            found[geographic] = found[axis]
-    return found
+    return Variable(name, bands, "chw", packing, placing.of_raster(image), chunks, bands=names)
 
 
 class _Bands:

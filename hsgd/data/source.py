@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from hsgd.data import choosing, gridded, labels
+from hsgd.data import choosing, folding, gridded, labels
 from hsgd.data.errors import DataError, require_within_limit
 from hsgd.data.formats import open_variables
 from hsgd.data.grids import Indices
@@ -76,12 +76,17 @@ def open_source(opening: Opening) -> Source:
     for path, found in zip(request.paths, files, strict=True):
         free = [each for each in found if not (reserved and each.is_called(reserved))]
         taken = choosing.data_in(path, free, opening)
+        if request.layout is None:
+            for each in taken:
+                folding.require_image(each, found)
         chosen += [each for each in found if each in taken]
     unused = [each for each in everything if each not in chosen and choosing.is_image(each)]
     images = _label_images(unused, chosen, opening)
     gridded.require_selected(opening)
     shapes = {labels.shape_of(each) for each in images}
-    data = [choosing.with_axes(each, shapes, opening) for each in chosen]
+    shapes = shapes or {each.shape for each in chosen if len(each.shape) == 2}
+    most_axes = max(len(each.shape) for each in chosen)
+    data = [choosing.with_axes(each, shapes, most_axes, opening) for each in chosen]
     meanings = dict.fromkeys(map(choosing.meaning_of, data))
     opening.note(f"Took {'; '.join(list(meanings)[:12])}{'; and more' * (len(meanings) > 12)}")
     fill = request.fill_value

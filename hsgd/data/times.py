@@ -56,6 +56,14 @@ def scale_of(time: Coordinate | None) -> str:
     return f"dates of the {name} calendar"
 
 
+def spelt(time: Coordinate, frame: int) -> str:
+    """As an ISO date and time or, where the axis has no dates, as its name and value."""
+    value, units = time.values[frame], time.attributes.get("units", "")
+    if units != SECONDS:
+        return f"{time.name} {value:g} {units}".strip()
+    return str(library("cftime").num2date(value, SECONDS, time.attributes["calendar"]).isoformat())
+
+
 def _months_after(date: Any, months: float, keep_the_end: bool = False) -> float:
     year, month = divmod(12 * date.year + date.month - 1 + math.floor(months), 12)
     first = date.replace(year=year, month=month + 1, day=1)

@@ -1,5 +1,7 @@
 """Scientists' files, written by their own libraries, must all give the same cube."""
 
+from functools import partial
+
 import h5py
 import numpy as np
 import pytest
@@ -31,6 +33,24 @@ def tiff_pages(path, values):
             file.write(band, metadata=None)
 
 
+def after_a_thumbnail(path, values, *, marked=1, nested=False, **options):
+    with tifffile.TiffWriter(path) as file:
+        small = last(values[:3, ::4, ::4]).astype("u1")
+        file.write(small, subfiletype=marked, subifds=int(nested), metadata=None)
+        file.write(values, metadata=None, **GREY, **options)
+
+
+def envi_from_notepad(path, values):
+    envi.save_image(str(path), last(values))
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+
+
+def unfolded(values):
+    """As MATLAB's reshape(cube, [], bands)' gives it."""
+    pixels = [values[:, row, column] for column in range(31) for row in range(26)]
+    return {"Y": np.transpose(pixels), "nRow": np.array([[26.0]]), "nCol": np.array([[31]], "u1")}
+
+
 GREY = {"photometric": "minisblack"}
 #: By file name: how it is written from (channels, height, width), and the --layout that it needs.
 WRITERS = {
@@ -58,6 +78,18 @@ WRITERS = {
         None,
     ),
     "pages.tif": (tiff_pages, None),
+    "thumbnail.tif": (partial(after_a_thumbnail, planarconfig="separate"), None),
+    "unmarked.tif": (partial(after_a_thumbnail, marked=0, planarconfig="separate"), None),
+    "nested.tif": (partial(after_a_thumbnail, nested=True, planarconfig="separate"), None),
+    "thumbnail_and_pages.tif": (after_a_thumbnail, None),
+    "notepad.hdr": (envi_from_notepad, None),
+    "pixels.mat": (lambda p, v: scipy.io.savemat(p, unfolded(v) | {"gt": LABELS}), None),
+    "new_pixels.mat": (
+        lambda p, v: matlab_73(
+            p, **unfolded(v) | {"Y": unfolded(v)["Y"].T, "gt": unfolded(LABELS[None])["Y"]}
+        ),
+        None,
+    ),
     "stack.tif": (lambda p, v: tifffile.imwrite(p, v, **GREY), "chw"),
     "four.nc": (lambda p, v: netcdf(p, v.transpose(2, 1, 0), ("x", "y", "band")), None),
     "three.cdf": (lambda p, v: netcdf(p, v, ("level", "lat", "lon"), "NETCDF3_CLASSIC"), None),
@@ -149,6 +181,7 @@ def test_layouts_from_a_square_image_from_labels_and_from_several_files(load, tm
         ({"x": CHW, "y": CHW}, {}, "choose with --variable"),
         ({"x": CHW}, {"variables": ("z",)}, "--variable z"),
         ({"x": CHW, "gt": LABELS}, {"layout": "hwc"}, "--labels and --layout"),
+        ({"Y": CHW.reshape(5, -1), "H": 26, "W": 31}, {}, "H x W = 26 x 31 pixels.*--layout hw"),
         ({"x": np.full((2, 4, 4), np.nan)}, {}, "--fill-value"),
         ({"x": np.array([{}], dtype=object)}, {}, "no numeric array"),
     ],
@@ -157,6 +190,34 @@ def test_what_cannot_be_decided_names_the_flag(arrays, flags, shown, load, tmp_p
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(DataError, match=shown):
         load(tmp_path / "data.npz", **flags)
+
+
+def test_abundances_beside_the_spectra_are_no_bands(load, tmp_path):
+    scipy.io.savemat(path := tmp_path / "a.mat", unfolded(CHW) | {"A": unfolded(CHW[:3])["Y"]})
+    with pytest.raises(DataError, match="choose with --variable"):
+        load(path)
+    np.testing.assert_allclose(in_own_units(load(path, variables=("Y",)))[:, 0], CHW, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cube", "band"),
+    [
+        ("bands-first", CHW[1:], CHW[0]),
+        ("bands-last", HWC[..., 1:], CHW[0]),
+        ("cwh", CHW[1:].transpose(0, 2, 1), CHW[0].T),
+        ("bands-last", HWC[None, ..., 1:], CHW[:1]),
+        (None, HWC[..., 1:], CHW[0]),
+    ],
+)
+def test_a_flat_band_beside_a_cube_is_one_more_channel(layout, cube, band, load, tmp_path):
+    np.savez(both := tmp_path / "both.npz", band=band, cube=cube)
+    np.save(tmp_path / "band", band)
+    np.save(tmp_path / "cube", cube)
+    for found in (
+        load(both, variables=("band", "cube"), layout=layout),
+        load(tmp_path / "band.npy", tmp_path / "cube.npy", layout=layout),
+    ):
+        np.testing.assert_allclose(in_own_units(found)[:, 0], CHW, rtol=1e-5)
 
 
 def test_pickles_are_never_loaded(load, tmp_path):

@@ -239,6 +239,44 @@ def test_zarr(load, tmp_path, version):
     is_scene(load(tmp_path / "bare.zarr", layout="chw"))
 
 
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("named", [False, True])
+def test_zarrs_unwritten_chunks_are_missing_unless_they_are_zeros(load, tmp_path, version, named):
+    def half_written(name, fill, **attributes):
+        axes = ["band", "y", "x"] if named else None
+        array = zarr.open_group(path := tmp_path / name, zarr_format=version).create_array(
+            "a",
+            shape=CHW.shape,
+            chunks=(5, 13, 31),
+            dtype="i2",
+            fill_value=fill,
+            dimension_names=axes if version == 3 else None,
+            attributes=attributes | {"_ARRAY_DIMENSIONS": axes} if version == 2 else attributes,
+        )
+        array[:, :13] = CHW[:, :13]
+        return path
+
+    written = np.arange(26)[:, None] < 13
+    is_scene(load(half_written("a.zarr", -32768), layout="chw"), np.where(written, CHW, np.nan))
+    if version == 3:  # In version 2, xarray takes even a fill value of 0 for missing.
+        is_scene(cube := load(half_written("b.zarr", 0), layout="chw"), np.where(written, CHW, 0))
+        assert "1 of the 2 chunks" in cube.notes[0]
+        with pytest.raises(DataError, match="never written, and would read as 280"):
+            load(half_written("c.zarr", 0, add_offset=280), layout="chw")
+
+
+def test_a_surface_field_beside_levels_under_a_layout(load):
+    levels = xr.concat([T, T + 5], xr.DataArray([500, 850], dims="level"))
+    data = xr.Dataset({"t": levels.transpose("time", ...), "surface": T + 9})
+    for layout in "tchw", "bands-first":
+        holds(load(data, layout=layout), T, T + 5, T + 9)
+
+
+def test_latitudes_in_radians_weigh_as_degrees(load):
+    radians = T.assign_coords(lat=("lat", np.radians(LATITUDES), {"units": "radians"}))
+    np.testing.assert_allclose(load(radians).latitudes, LATITUDES)
+
+
 def test_a_zarr_store_cannot_make_us_unpickle(load, tmp_path):
     T.to_zarr(store := tmp_path / "a.zarr", zarr_format=2)
     metadata = json.loads((file := store / "lat" / ".zarray").read_text())
