@@ -19,6 +19,7 @@ def predict(flags: Namespace) -> None:
     model, scene = _model_from(flags), inputs.named_scene(flags)
     data = inputs.paths_of(flags) if scene is None else scene
     options = inputs.reading_flags(flags) | {"cache_folder": flags.cache}
+    options["extrapolate"] = flags.extrapolate
     model.predict(data, flags.out, frame=flags.frame, date=flags.date, **options)
     print(*model.notes, f"Wrote {_RESULTS[model.task]} to {flags.out}", sep="\n")
 

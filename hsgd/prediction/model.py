@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -16,11 +17,14 @@ from numpy.typing import NDArray
 
 from hsgd.data import cache, formats
 from hsgd.data.cube import Cube
-from hsgd.data.errors import DataError
+from hsgd.data.errors import DataError, library
 from hsgd.data.joining import Field
 from hsgd.data.request import Request
-from hsgd.prediction import model_file, writing
+from hsgd.data.variable import Coordinates
+from hsgd.prediction import geotiff, model_file, netcdf
 from hsgd.prediction.moments import moments
+from hsgd.prediction.plausibility import require_in_range
+from hsgd.prediction.result import Prediction
 from hsgd.prediction.tiles import Tiles, no_class
 from hsgd.prediction.view import View
 
@@ -64,6 +68,7 @@ class TrainedModel:
         *,
         frame: int | None = None,
         date: str | None = None,
+        extrapolate: bool = False,
         cache_folder: _File | None = None,
         **flags: Any,
     ) -> NDArray[Any] | None:
@@ -78,13 +83,15 @@ class TrainedModel:
                 leads; for classes, (frames, height, width). Data of one frame has no such axis.
             frame: to forecast from. By default the last.
             date: of that frame, as in ``"1993-01-16"``, where the data does not give it.
+            extrapolate: take data far outside the training data's range, which is else refused.
             flags: for files, as on the command line: ``variables``, ``layout``, ``fill_value``,
                 ``select`` and ``ignore_coordinates``.
         """
         if hasattr(data, "to_netcdf"):
             with tempfile.TemporaryDirectory() as name:
                 data.to_netcdf(file := Path(name, "data.nc"))
-                return self.predict(file, out, frame=frame, date=date, cache_folder=name, **flags)
+                flags |= {"frame": frame, "date": date, "extrapolate": extrapolate}
+                return self.predict(file, out, cache_folder=name, **flags)
         target = None if out is None else Path(out).expanduser()
         by_position = bool(flags.get("ignore_coordinates"))
         if isinstance(data, (np.ndarray, torch.Tensor, Cube)):
@@ -96,21 +103,31 @@ class TrainedModel:
             self._require_new(target, [f for e in request.paths for f in formats.files_of(e)])
             view = self._view_of(request, Path(cache_folder or cache.default_folder()).expanduser())
         self.notes = view.cube.notes + ["Matched pixels and levels by position alone"] * by_position
+        frames = self._frames_read(view, frame)
+        if not extrapolate:
+            require_in_range(self._contents.data, view, frames)
         if target is None:
-            values = self._run(view, frame, date, np.empty).values
+            values = self._run(view, frames[0], date, np.empty).values
             values = values[:, 0] if self.task != "forecast" and values.shape[1] == 1 else values
             return values[0] if self.task == "classify" else values
-        write = writing.writer_for(target, view.cube.coordinates)
+        write = _writer_for(target, view.cube.coordinates)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with (
                 model_file.whole_or_not_at_all(target) as partial,
                 tempfile.TemporaryFile(dir=target.parent) as scratch,
             ):
-                write(partial, self._run(view, frame, date, lambda *a: cache.on_disk(scratch, *a)))
+                on_disk = functools.partial(cache.on_disk, scratch)
+                write(partial, self._run(view, frames[0], date, on_disk))
         except OSError as error:
             raise DataError(f"cannot write {target} ({error}): choose another --out") from error
         return None
+
+    def _frames_read(self, view: View, frame: int | None) -> Sequence[int]:
+        frames, is_forecast = range(view.cube.values.shape[1]), self.task == "forecast"
+        if frame is not None and not (is_forecast and -len(frames) <= frame < len(frames)):
+            raise DataError(f"--frame is for forecasts, and counts from 0 to {frames[-1]} here")
+        return [frames[-1 if frame is None else frame]] if is_forecast else frames
 
     def _require_new(self, target: Path | None, inputs: list[Path]) -> None:
         if target is not None and target.resolve() in map(Path.resolve, inputs + self._files):
@@ -146,21 +163,29 @@ class TrainedModel:
 
     @torch.no_grad()
     def _run(
-        self, view: View, frame: int | None, date: str | None, allocate: Callable[..., NDArray[Any]]
-    ) -> writing.Prediction:
+        self, view: View, start: int, date: str | None, allocate: Callable[..., NDArray[Any]]
+    ) -> Prediction:
         model, found = self._contents, dict(view.cube.coordinates)
         tiles, (frames, *image) = Tiles(model, self.network, view), view.cube.values.shape[1:]
-        if frame is not None and (model.forecasts is None or not -frames <= frame < frames):
-            raise DataError(f"--frame is for forecasts, and counts from 0 to {frames - 1} here")
         if self.task == "classify":
             tiles.classify(values := allocate((1, frames, *image), np.int32))
             fields = [Field("class", 1, attributes={"long_name": "predicted class"})]
-            return writing.Prediction(values, fields, ["class"], found, no_class(self.classes))
+            return Prediction(values, fields, ["class"], found, no_class(self.classes))
         if (forecasts := model.forecasts) is None:
             tiles.reconstruct(values := allocate((len(self.means), frames, *image), np.float32))
         else:
-            start = (-1 if frame is None else frame) % frames
             found["t"], phases = moments(model, forecasts, view, start, date)
             values = allocate((len(self.means), forecasts.lead, *image), np.float32)
             tiles.forecast(values, forecasts, start, phases)
-        return writing.Prediction(values, model.data.fields, self.channel_names, found, np.nan)
+        return Prediction(values, model.data.fields, self.channel_names, found, np.nan)
+
+
+def _writer_for(path: Path, grid: Coordinates) -> Callable[[Path, Prediction], None]:
+    """Refuses now what would fail after the work is done."""
+    if path.suffix.lower() in (".nc", ".nc4", ".cdf"):
+        library("netCDF4")
+        library("cf_units")
+        return netcdf.write
+    if path.suffix.lower() in (".tif", ".tiff"):
+        return functools.partial(geotiff.write, place=geotiff.georeferencing(grid))
+    raise DataError(f"--out {path} must end in .nc, for NetCDF, or in .tif, for GeoTIFF")

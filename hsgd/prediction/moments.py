@@ -27,13 +27,14 @@ def moments(
     season, ahead = forecasts.season, np.arange(forecasts.lead) + 1
     time = view.cube.coordinates.get("t") if date is None else _dated(date, trained)
     same_scale = trained.coordinate is not None and times.scale_of(time) == trained.scale
+    comparable = (same_scale and own.scale == trained.scale) or (own.year and trained.year)
+    is_timed = comparable and len(own.times) > 1
+    if is_timed and not math.isclose(own.step, trained.step, rel_tol=STEP_TOLERANCE):
+        raise DataError(
+            f"the data's frames are {own.step / trained.step:.3g} times as far apart as those "
+            f"that the model learnt from: {ESCAPE}"
+        )
     if time is not None and same_scale:
-        comparable = own.scale == trained.scale and len(own.times) > 1
-        if comparable and not math.isclose(own.step, trained.step, rel_tol=STEP_TOLERANCE):
-            raise DataError(
-                f"the data's frames are {own.step / trained.step:.3g} times as far apart as those "
-                f"that the model learnt from: {ESCAPE}"
-            )
         start = float(time.values[frame if date is None else 0])
         require_in_step(trained, forecasts, start)
         later = trained.after(start, forecasts.lead)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,12 @@ class View:
         stored = self.cube.values[:, frame][np.ix_(channels, rows, columns)]
         window[:, y[:, None], x] = stored * self._scale[part] + self._shift[part]
         return window
+
+    def sample(self, frame: int, side: int) -> NDArray[np.float64]:
+        """(channels, pixels), from at most ``side`` rows and columns across the data."""
+        rows, columns = (np.arange(0, n, -(-n // side)) for n in self.cube.values.shape[2:])
+        stored = self.cube.values[:, frame][np.ix_(self._channels, rows, columns)]
+        return (stored * self._scale + self._shift).reshape(len(stored), -1)
 
     def write(self, target: NDArray[Any], top: int, left: int, tile: NDArray[Any]) -> None:
         """``target`` lies as the data does. The last two axes of both are the image's."""
@@ -115,6 +122,12 @@ def _spelt_alike(units: object) -> str:
     return re.sub(r"[\s*^.]", "", re.sub(r"/s$", "s-1", plain))
 
 
+def single_level(field: Field) -> str | None:
+    if field.levels is not None and field.count == 1:
+        return f"{field.levels.values[0]:g}"
+    return field.attributes.get("level")
+
+
 def _levels(trained: Field, own: Field, by_position: bool) -> Indices:
     units = [each.attributes.get("units") for each in (trained, own)]
     if all(units) and _spelt_alike(units[0]) != _spelt_alike(units[1]):
@@ -122,6 +135,14 @@ def _levels(trained: Field, own: Field, by_position: bool) -> Indices:
             f"the model learnt {trained.name} in {units[0]}, and the data has it in {units[1]}: "
             f"convert it or, if these are the same, set its units attribute to {units[0]}"
         )
+    level, own_level = single_level(trained), single_level(own)
+    if not by_position and level and own_level and level != own_level:
+        raise DataError(
+            f"the model learnt {trained.name} at the level {level}, and the data has it at "
+            f"{own_level}: {ESCAPE}"
+        )
+    if not by_position and level and trained.levels is None and own.levels is not None:
+        trained = replace(trained, levels=replace(own.levels, values=np.array([float(level)])))
     has_levels = trained.levels is not None and own.levels is not None
     if not by_position and not has_levels and set(trained.bands) & set(own.bands):
         if not set(trained.bands) <= set(own.bands):

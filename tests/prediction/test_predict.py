@@ -20,19 +20,14 @@ from hsgd.cli.main import main
 from hsgd.data.scenes import WEATHER
 from hsgd.telemetry.log import read_log
 from tests.data.fields import UTM, from_minus_180, monthly, north_first, raster
+from tests.prediction.models import SMALL, untrained
 
-SMALL = "--dim=8", "--heads=2", "--depth=1"
 SERIES = monthly(60)
 SERIES += 5 * np.cos(SERIES.time.dt.month / 2).astype("f4")
 SERIES[:, 2, 3] = np.nan
 SCENE = (np.random.default_rng(0).normal(size=(4, 27, 31)) * 50 + 900).astype("f4")
 SCENE[:, 0, :5] = np.nan
 TRUTH = np.where(SCENE[0] > 900, 7, 0).astype("u1")
-
-
-def untrained(folder, *flags):
-    task = task_from_flags(*SMALL, f"--out={folder}", *flags)
-    return task, export(task.flags, task, task.model.state_dict())
 
 
 def predicted(model, data, *flags, ending=".nc"):
@@ -113,6 +108,15 @@ def test_bands_are_matched_by_name(tmp_path):
     np.testing.assert_allclose(turned, model.predict(SCENE), rtol=1e-5)
 
 
+def test_a_level_that_is_no_axis_is_matched_too(tmp_path):
+    both = xr.concat([SERIES + 2, SERIES], xr.DataArray([850, 500], dims="level"))
+    both.sel(level=500).to_netcdf(path := tmp_path / "a.nc")
+    model = hsgd.load_model(untrained(tmp_path, f"--data={path}", "--patch=2")[1])
+    np.testing.assert_allclose(model.predict(both), model.predict(path), rtol=1e-6)
+    with pytest.raises(ValueError, match="at the level 500, and the data has it at 850"):
+        model.predict(both.sel(level=850))
+
+
 def test_a_projection_is_not_lost(forecaster, tmp_path):
     path, data = forecaster
     crs = xr.DataArray(0, attrs={"grid_mapping_name": "lambert_conformal_conic"})
@@ -130,6 +134,7 @@ def test_a_projection_is_not_lost(forecaster, tmp_path):
         (lambda data: data.isel(time=slice(0, None, 3)), "3 times as far apart"),
         (lambda data: data.assign_coords(time=data.time + pd.Timedelta("15D")), "ambiguous"),
         (lambda data: data.assign_coords(time=data.time - pd.Timedelta("1D")), "ambiguous"),
+        (lambda data: data.convert_calendar("noleap").thin(time=3), "3 times as far apart"),
         (lambda data: data.drop_vars("time"), "season goes by dates"),
     ],
 )

@@ -23,10 +23,12 @@ from hsgd.data.variable import Coordinate, listed
 from hsgd.errors import MismatchError
 from hsgd.prediction.model_file import Contents, Forecasts
 from hsgd.prediction.moments import STEP_TOLERANCE, require_in_step
-from hsgd.prediction.view import View
+from hsgd.prediction.plausibility import require_in_range
+from hsgd.prediction.view import View, single_level
 
 #: Levels may have been stored with four digits.
 _LEVEL_TOLERANCE = 5e-4
+_CHECKED_FRAMES = 8
 
 
 def require_fit(run: Contents, cube: Cube, flags: Namespace) -> None:
@@ -34,12 +36,14 @@ def require_fit(run: Contents, cube: Cube, flags: Namespace) -> None:
     try:
         _require_same("--task", run.architecture.task, flags.task)
         _require_channels(run.data.fields, cube.fields, flags.ignore_coordinates)
-        View(run, cube, flags.ignore_coordinates)  # It checks units, band names and the grid.
+        view = View(run, cube, flags.ignore_coordinates)  # It checks units, bands and the grid.
         if flags.task == "classify" and not set(cube.classes) <= set(run.data.classes):
             _require_same("the classes", run.data.classes, cube.classes)
         _require_architecture(run, flags)
         if run.forecasts is not None:
             _require_times(run, run.forecasts, cube, flags)
+        if not flags.extrapolate:
+            _require_range(run, view)
     except DataError as error:
         raise _refusal(str(error)) from None
 
@@ -104,7 +108,7 @@ def _require_levels(run: Field, own: Field, by_position: bool) -> None:
         if len(theirs) != len(mine) or not np.allclose(theirs, mine, _LEVEL_TOLERANCE, atol=0):
             shown = _shown(run.levels, own.levels), _shown(own.levels, run.levels)
             raise DataError(_difference(f"{run.name} at the levels", *shown))
-    if None not in (single := [_single_level(run), _single_level(own)]):
+    if None not in (single := [single_level(run), single_level(own)]):
         _require_same(f"{run.name} at the level", *single)
 
 
@@ -117,17 +121,18 @@ def _shown(levels: Coordinate, others: Coordinate) -> str:
     )
 
 
-def _single_level(field: Field) -> str | None:
-    if field.levels is not None and field.count == 1:
-        return f"{field.levels.values[0]:g}"
-    return field.attributes.get("level")
-
-
 def _require_architecture(run: Contents, flags: Namespace) -> None:
     own = TASKS[flags.task].architecture_for(run.shape, run.architecture.classes, flags)
     for name, mine in sorted(asdict(own).items(), key=lambda pair: pair[0] != "patch"):
         what = f"a --window of {name}" if name in ("height", "width") else f"--{name}"
         _require_same(what, getattr(run.architecture, name), mine)
+
+
+def _require_range(run: Contents, view: View) -> None:
+    """The site that gave the run its normalisation fits it, whatever outliers it has."""
+    if not np.array_equal(run.data.means, view.cube.means):
+        frames = view.cube.values.shape[1]
+        require_in_range(run.data, view, range(0, frames, math.ceil(frames / _CHECKED_FRAMES)))
 
 
 def _require_times(run: Contents, forecasts: Forecasts, cube: Cube, flags: Namespace) -> None:

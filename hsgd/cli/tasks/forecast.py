@@ -114,16 +114,18 @@ class Forecasting(Task):
         }
 
     def draw(self, batch: Batch, folder: Path | None) -> Path | None:
-        _, lead, later, _, climates = batch
+        """The batch is the first worker's first, so it starts with the first test case."""
+        _, _, later, _, climates = batch
         fields = {"truth": later, **self._guesses(batch)}
         maps = {name: self.all_channels(each + climates[:, 1])[0] for name, each in fields.items()}
         if folder is None:
             return None
-        from hsgd.cli.tasks.pictures import draw_maps
+        from hsgd.cli.tasks.maps import draw_maps
 
-        return draw_maps(
-            self.cube, maps, round(float(lead[0]) * self.flags.lead), folder / "maps.png"
-        )
+        start, lead = _tested(self.cube, self.flags.lead)[0]
+        figure = draw_maps(self.cube, maps, (start, start + lead), self._corners[0])
+        figure.savefig(picture := folder / "maps.png", dpi=110)
+        return picture
 
     def _guesses(self, batch: Batch) -> dict[str, Tensor]:
         now, lead, _, _, climates = batch

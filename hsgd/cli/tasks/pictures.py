@@ -1,4 +1,4 @@
-"""Pictures of reconstructions and forecasts, in the data's own units."""
+"""Pictures of reconstructions, in the data's own units."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from hsgd.data.cube import Cube
 from hsgd.data.feeding import Pixels
 
-_EXAMPLES, _FIELDS = 4, 6
+_EXAMPLES = 4
 
 
 def draw_reconstructions(
@@ -37,28 +37,5 @@ def draw_reconstructions(
             spectrum.legend(loc="upper right")
     grid[0, 3].set_title("spectrum of a hidden pixel (+)")
     grid[-1, 3].set_xlabel("band")
-    figure.savefig(picture, dpi=110)
-    return picture
-
-
-def draw_maps(cube: Cube, maps: dict[str, Pixels], lead: int, picture: Path) -> Path:
-    truth = maps["truth"][:_FIELDS, : cube.values.shape[2], : cube.values.shape[3]]
-    count, rows, columns = truth.shape
-    height = min(max(2.8 * rows / columns, 1.2), 4) + 0.1
-    figure = Figure(figsize=(12.5, height * count + 0.8), layout="constrained")
-    north_up = cube.latitudes is not None and cube.latitudes.flat[0] < cube.latitudes.flat[-1]
-    for field, row in enumerate(figure.subplots(count, len(maps), squeeze=False)):
-        scale, offset = cube.deviations[field], cube.means[field]
-        known = np.isfinite(truth[field])
-        low, high = (
-            np.percentile(truth[field][known] if known.any() else [0], [1, 99]) * scale + offset
-        )
-        for axes, (name, values) in zip(row, maps.items(), strict=True):
-            shown = np.where(known, values[field, :rows, :columns] * scale + offset, np.nan)
-            image = axes.imshow(shown, vmin=low, vmax=high, origin="lower" if north_up else "upper")
-            axes.set(xticks=[], yticks=[], title="" if field else name)
-        row[0].set_ylabel(cube.names[field], parse_math=False)
-        figure.colorbar(image, ax=row, shrink=0.9, pad=0.01, aspect=12)
-    figure.suptitle(f"The last held-out frame, forecast from {lead} before it")
     figure.savefig(picture, dpi=110)
     return picture
