@@ -18,7 +18,7 @@ from experiments.common.tasks import DCHAG, FINE_TUNING, IMAGES, LANGUAGE, Batch
 from hsgd.cli.train import warm_up_then_cosine
 from hsgd.data.labelled import DEBIAN_FASHION_MNIST
 
-DENOISING, NARROW = "denoising", "narrow language model"
+DENOISING, INPAINTING, NARROW = "denoising", "inpainting", "narrow language model"
 STEPS = 5040
 #: The language model's sequences in a step, unless a benchmark fixes each site's.
 BATCH = 16
@@ -86,19 +86,37 @@ def denoising(seed: int) -> Workload:
     return Workload(models.Denoiser(validation[0].shape[-1]), batches(), [validation])
 
 
+def inpainting(seed: int) -> Workload:
+    """Tell the lower half of such an image, at half its size, from the upper half."""
+    data = load(str(DEBIAN_FASHION_MNIST) if DEBIAN_FASHION_MNIST.is_dir() else "digits")
+    brightest = float(data.train_images[:1000].max())
+
+    def halves(pixels: np.ndarray) -> Batch:
+        images = torch.from_numpy(pixels.astype(np.float32)).view(-1, *pixels.shape[-2:])
+        return nn.functional.avg_pool2d(2 * images / brightest - 1, 2).flatten(1).chunk(2, 1)
+
+    random = np.random.default_rng(seed)
+    chosen = (random.integers(len(data.train_images), size=64) for _ in iter(int, 1))
+    validation = halves(data.test_images)
+    torch.manual_seed(seed)
+    model = models.GatedRegressor(validation[0].shape[-1])
+    return Workload(model, (halves(data.train_images[each]) for each in chosen), [validation])
+
+
 def _in_patches(images: Tensor) -> Tensor:
     return (
         images.unflatten(2, (4, -1)).unflatten(1, (4, -1)).transpose(2, 3).flatten(3).flatten(1, 2)
     )
 
 
-#: Denoising is kept out of all tuning of hsgd's rules and planner.
+#: Inpainting is kept out of all tuning of hsgd's rules and planner.
 LONG_TASKS = {
     LANGUAGE: Task(language, STEPS, 8e-3),
     DCHAG: Task(functools.partial(tasks.hyperspectral, dim=32, depth=1), STEPS, 2e-3),
     IMAGES: Task(functools.partial(tasks.images, shrink=2, tested=10_000), STEPS, 4e-3),
     FINE_TUNING: Task(fine_tuning, STEPS, 8e-3),
     DENOISING: Task(denoising, STEPS, 8e-3),
+    INPAINTING: Task(inpainting, STEPS, 4e-3),
     NARROW: Task(functools.partial(language, width=32), STEPS, 16e-3),
 }
 

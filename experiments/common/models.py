@@ -99,6 +99,27 @@ class Denoiser(nn.Module):
         return (self.head(tokens) - (angle.cos() * noise - angle.sin() * patches)).square().mean()
 
 
+class GatedRegressor(nn.Module):
+    """Residual blocks of gated linear units (Dauphin et al., 2017), under an absolute error."""
+
+    def __init__(self, size: int, dim: int = 48, depth: int = 3) -> None:
+        super().__init__()
+        self.embed = nn.Linear(size, dim)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.GLU(), nn.Linear(2 * dim, dim)
+            )
+            for _ in range(depth)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, size))
+
+    def forward(self, batch: Batch) -> Tensor:
+        hidden = self.embed(batch[0])
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return (self.head(hidden) - batch[1]).abs().mean()
+
+
 class LastBlock(nn.Module):
     """A GPT-2's, with adapters, and its output layer cut down to the ``kept`` tokens."""
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from experiments.common.long_tasks import LONG_TASKS, NARROW, STEPS
+from experiments.common.long_tasks import DENOISING, LONG_TASKS, NARROW, STEPS
 from experiments.common.reporting import parser_for, table
 from experiments.search.runs import Results
 from experiments.search.trials import Rule, Setting, Trial
 
 
 def rule_among(sites: int, per_site: int = 1) -> Rule:
-    """What "auto" chooses for AdamW's betas of (0.9, 0.98), at a timing that a combiner allows."""
+    """What "auto" chooses for AdamW's betas of (0.9, 0.98), but for ``keep_norm``."""
     return Rule(
         period=60,
         overlap=14,
@@ -61,6 +61,7 @@ RULES: dict[str, dict[str, Any]] = {
     "flattened after the second coding": {"flatten": ("result",)},
     "embeddings and the last layer flattened too": {"all_matrices": True},
     "no flat spectrum": {"flatten": ()},
+    "`keep_norm`": {"keep_norm": 1.0},
     "no adaptive rate": {"adaptive": 0.0},
     "no `scale_inner`": _USERS,
     "the user's inner rate and decay": {"inner_rate": 1.0, "decay": 1.0},
@@ -76,6 +77,20 @@ RULES: dict[str, dict[str, Any]] = {
     },
     "the same in the last 300": {"short_at_last": 300},
 }
+#: The task on which eight sites lose most, at a period of 96 and an overlap of 23.
+ON_DENOISING: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    "period 40, overlap 9": {"period": 40, "overlap": 9},
+    "no overlap": {"overlap": 0},
+    "`keep_norm`": {"keep_norm": 1.0},
+    "no codec": {"up": "exact", "down": "exact"},
+    "no flat spectrum": {"flatten": ()},
+    "momentum 0.82": {"momentum": 0.82},
+    "outer rate 0.45": {"outer_rate": 0.45},
+    "outer rate 1.3": {"outer_rate": 1.3},
+    "0.15 of the user's rate": {"inner_rate": 0.15},
+    "0.8 of the user's rate": {"inner_rate": 0.8},
+}
 #: Other numbers of sites, other timings and other lengths, to which the planner is fitted.
 SITES = [(2, 20, 4), (2, 60, 14), (2, 60, 29), (2, 240, 14), (4, 60, 14), (16, 60, 14)]
 SHORT = [(2, 20, 4), (2, 60, 14), (8, 20, 4), (8, 60, 14)]
@@ -89,6 +104,10 @@ def trials_of(steps: int) -> dict[str, Trial]:
             name = f"{sites} sites, period {period}, overlap {overlap}, {length:,} steps"
             rule = replace(rule_among(sites), period=period, overlap=overlap)
             found[name] = Trial(Setting(NARROW, sites, steps=length), lr, rule)
+    for name, own in ON_DENOISING.items():
+        rule = replace(rule_among(8), **{"period": 96, "overlap": 23} | own)
+        setting = Setting(DENOISING, 8, steps=steps)
+        found[f"denoising: {name}"] = Trial(setting, LONG_TASKS[DENOISING].lr, rule)
     return found
 
 
@@ -102,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     trials = dict([*trials.items()][:: 9 if flags.quick else 1])
 
     def ddp_beside(trial: Trial) -> Trial:
-        return Trial(Setting(NARROW, steps=trial.setting.steps, synchronous=True), trial.lr)
+        return Trial(replace(trial.setting, sites=2, synchronous=True), trial.lr)
 
     def loss(trial: Trial) -> float:
         return statistics.fmean(results.final(replace(trial, seed=s)) for s in range(flags.seeds))

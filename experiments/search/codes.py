@@ -84,10 +84,8 @@ def orthogonalised(matrices: Tensor, steep: int, gentle: int = 0) -> Tensor:
     return (wide.mT if is_tall else wide).reshape(matrices.shape)
 
 
-def flattened(matrices: Tensor, even_rows: Tensor) -> Tensor:
-    """As hsgd's, with each row divided by its length to the power ``even_rows``."""
-    flat = orthogonalised(matrices, steep=4, gentle=2)
-    fit = (flat * matrices).sum((-2, -1), keepdim=True)
-    length = flat.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-9)
-    even = flat / flat.norm(dim=-1, keepdim=True).clamp(min=1e-6) ** even_rows.unsqueeze(-1)
-    return even * (fit / length / even.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-9))
+def flattened(matrices: Tensor, keep_norm: Tensor) -> Tensor:
+    """As hsgd's. ``keep_norm`` may lie anywhere from 0 to 1."""
+    flat = nn.functional.normalize(orthogonalised(matrices, steep=4, gentle=2), dim=(-2, -1))
+    fit, norm = (flat * matrices).sum((-2, -1), True), matrices.norm(dim=(-2, -1), keepdim=True)
+    return flat * fit.lerp(norm, keep_norm.unsqueeze(-1))

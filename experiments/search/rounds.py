@@ -14,7 +14,6 @@ from torch import Tensor
 from experiments.search import codes
 from experiments.search.trials import Rule
 from experiments.search.workers import Workers, column
-from hsgd.cli.train import warm_up_then_cosine
 from hsgd.replica.chunks import cut_evenly
 
 
@@ -77,9 +76,6 @@ class OuterSteps(Rounds):
         self.momentum = torch.zeros_like(self.anchor)
         self._residuals: dict[tuple[str, int], Tensor | float] = defaultdict(float)
         self._matrices = workers.matrices if self.rule.all_matrices else workers.hidden
-        self._rates = (self.own.outer_rate * self.own.other_rate).expand_as(self.anchor).clone()
-        for place, _ in self._matrices:
-            self._rates[..., place] = self.own.outer_rate
         # What each local step adds, and the sum of that since a fragment's last round.
         self._pays_out = any(rule.paid_out for rule in rules)
         self._payment, self._paid = torch.zeros_like(self.anchor), torch.zeros_like(self.anchor)
@@ -118,27 +114,24 @@ class OuterSteps(Rounds):
 
     def _open(self, place: slice, step: int) -> tuple[Tensor, Tensor]:
         """Take the outer step. Return where each site goes on from, and where it should be."""
-        own, share = self.own, warm_up_then_cosine(step - 1, self.setting.steps)
-        rates = self._rates[..., place] * share**own.tilt
+        own, rates = self.own, self.own.outer_rate
         anchor, momentum = self.anchor[..., place], self.momentum[..., place]
         changes = self.sites[:, :, 0, place] - anchor - self._paid[..., place]
         self._paid[..., place] = 0
         guess = anchor + own.stay * changes
         if self.rule.overlap:
-            ahead = (own.newest + own.momentum) * self._flat("guess", changes, place)
+            ahead = (1 + own.momentum) * self._flat("guess", changes, place)
             guess += rates * (own.own_step * ahead + own.momentum_step * own.momentum**2 * momentum)
         self.sites[..., place] = guess.unsqueeze(2)
         change = self.combined(changes, place)
         momentum.mul_(own.momentum).add_(change)
-        anchor += rates * self._flat("step", own.newest * change + own.momentum * momentum, place)
-        return guess, anchor + own.keep_distance * (changes - changes.mean(1, keepdim=True))
+        anchor += rates * self._flat("step", change + own.momentum * momentum, place)
+        return guess, anchor.clone()
 
     def _land(self, place: slice, guess: Tensor, result: Tensor) -> None:
         own, sites = self.own, self.sites[..., place]
-        progress = own.keep_progress.unsqueeze(-1) * (sites - guess.unsqueeze(2))
-        sites.copy_(result.unsqueeze(2) + progress)
-        self._paid[..., place] *= own.keep_progress
-        payment = self._rates[..., place] * self.momentum[..., place] * own.paid_out
+        sites += (result - guess).unsqueeze(2)
+        payment = own.outer_rate * self.momentum[..., place] * own.paid_out
         self._payment[..., place] = payment / self.rule.period
 
     def combined(self, changes: Tensor, place: slice) -> Tensor:
@@ -176,7 +169,7 @@ class OuterSteps(Rounds):
         for where, shape in self._matrices:
             if place.start <= where.start < place.stop:
                 part = values[..., where.start - place.start : where.stop - place.start]
-                flat = codes.flattened(part.unflatten(-1, shape), self.own.even_rows)
+                flat = codes.flattened(part.unflatten(-1, shape), self.own.keep_norm)
                 part.copy_(flat.flatten(-2))
         return values
 
@@ -212,7 +205,7 @@ class Lacco(OuterSteps):
         looks_ahead = step // self.rule.period % 2
         change = arrived if looks_ahead else (older + arrived) / 2
         momentum = own.momentum * self.momentum + change
-        self._start = self.anchor + self._rates * (change + own.momentum * momentum)
+        self._start = self.anchor + own.outer_rate * (change + own.momentum * momentum)
         if not looks_ahead:
             self.anchor, self.momentum = self._start, momentum
         self.values.copy_(self._start)

@@ -57,26 +57,16 @@ class Rule:
     decay: float = 1.0
     forgetting_1: float = 1.0
     forgetting_2: float = 1.0
-    #: The power of the schedule that is moved from the inner rate to the outer one.
-    tilt: float = 0.0
     outer_rate: float = 1.0
     momentum: float = 0.0
-    #: The outer rate of the tensors that are not flattened, over that of the others.
-    other_rate: float = 1.0
-    #: The weight of the newest change beside the momentum. With 1 it is Nesterov's.
-    newest: float = 1.0
-    #: The powers of AdaScale's gain, and of the evening out of a matrix's rows.
+    #: The power of AdaScale's gain, and how far a flattened matrix keeps its norm, from 0 to 1.
     adaptive: float = 0.0
-    even_rows: float = 0.0
+    keep_norm: float = 0.0
     #: Until a round lands, a site goes on from the anchor plus these shares of its own change, of
     #: the outer step on that change, and of the outer step on the momentum.
     stay: float = 1.0
     own_step: float = 0.0
     momentum_step: float = 0.0
-    #: At the landing, the shares that a site keeps of its progress meanwhile, and of its own
-    #: change's distance from the mean.
-    keep_progress: float = 1.0
-    keep_distance: float = 0.0
     #: The share of the momentum that is paid out along the local steps, as in FedCM.
     paid_out: float = 0.0
     #: What SparseLoCo keeps of its error from one round to the next.

@@ -94,7 +94,6 @@ class Workers:
         self._moments = torch.zeros_like(self.values), torch.zeros_like(self.values)
         self._lr = column([trial.lr * trial.rule.inner_rate for trial in trials], device)
         self._decay = column([_DECAY * trial.rule.decay for trial in trials], device)
-        self._tilt = column([trial.rule.tilt for trial in trials], device)
         self._forgetting = (
             column([(1 - _BETAS[0]) * trial.rule.forgetting_1 for trial in trials], device),
             column([(1 - _BETAS[1]) * trial.rule.forgetting_2 for trial in trials], device),
@@ -116,7 +115,7 @@ class Workers:
 
     def step(self, gradients: Tensor, step: int, share: float) -> None:
         """Take ``step``, which counts from 1, at this ``share`` of each run's rate."""
-        lr, matrices = self._lr * share ** (1 - self._tilt), self._under_muon * self.setting.muon
+        lr, matrices = self._lr * share, self._under_muon * self.setting.muon
         kept = 1 - lr * self._decay
         results = [
             self.values[..., place] * kept - lr * _muon(gradients[..., place], m, shape)

@@ -117,6 +117,7 @@ class Outgoing(NamedTuple):
         buffers: the buffers and moments that are due, by name, with a row for each local worker.
         gradient: at an elastic level that corrects drift, if the job contributes.
         edited: the slots of the parameters that must not be left to the codec or the outer step.
+        has_zeros: whether the job may have left some values as they are.
     """
 
     step: int
@@ -127,6 +128,7 @@ class Outgoing(NamedTuple):
     buffers: Mapping[str, Tensor]
     gradient: Gradient | None = None
     edited: Collection[int] = ()
+    has_zeros: bool = False
 
 
 class Reduction(NamedTuple):
@@ -142,6 +144,7 @@ class Reduction(NamedTuple):
         is_flat: the back end has flattened the change's spectrum, so the chain must not again.
         gains: if the job's ``Gradient`` has counted.
         edits: if the back end has taken them, the edited parameters' flat means, by slot.
+        has_zeros: whether any contributor may have left some values as they are.
     """
 
     change: Callable[[Sender, ChunkContext], ChunkTask[Change]]
@@ -151,6 +154,7 @@ class Reduction(NamedTuple):
     is_flat: bool = False
     gains: Gains | None = None
     edits: Mapping[int, Tensor] = MappingProxyType({})
+    has_zeros: bool = False
 
 
 class Exchange(Protocol):
@@ -277,6 +281,8 @@ class ElasticExchange(Exchange, Protocol):
         coded: Iterable[tuple[ChunkAssignment, Tensor]],
         buffers: Mapping[str, Tensor],
         gradient: Gradient | None,
+        frozen: Collection[int],
+        has_zeros: bool,
     ) -> None:
         """Send a round's chunks while an earlier round is still at work. Local."""
 

@@ -39,7 +39,7 @@ class JobExchange:
                 chunk, wire, outgoing.shares, reducer, sender.encode_mean, sender.transform_mean
             )
 
-        return Reduction(change, outgoing.frozen, outgoing.left_out)
+        return Reduction(change, outgoing.frozen, outgoing.left_out, has_zeros=outgoing.has_zeros)
 
     def commit(self) -> None:
         """The handshake has shown that all members are there, so nothing is left to decide."""

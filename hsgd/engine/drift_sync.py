@@ -109,7 +109,7 @@ class DriftSync:
             coding, wire = replace(fragment.codings[chunk.at], transforms=()), None
             if sends:
                 forgetful = ErrorFeedback(len(rows))
-                drawn = coding.drawn(*self._state.draws(self._step, "gradient", rows))
+                drawn = fragment.coding(chunk.at, self._state.draws(self._step, "gradient", rows))
                 wire, _ = forgetful.update(drawn, rows.of(own), chunk.part, empty=chunk.empty)
                 own = coding.coder.decode(wire, chunk.form.dtype)
             shares = [self._share * share for share in self._senders.shares]
@@ -124,8 +124,8 @@ class DriftSync:
 
     def _encode_mean(self, chunk: ChunkContext, mean: Tensor) -> Tensor:
         fragment = self._fragment
-        coding, place = fragment.codings[chunk.at], fragment.rooted[chunk.at]
-        coding = coding.drawn(*self._state.draws(self._step, "gradient"))
+        coding = fragment.coding(chunk.at, self._state.draws(self._step, "gradient"))
+        place = fragment.rooted[chunk.at]
         return fragment.drift_feedback.update(coding, mean, place, empty=chunk.empty)[0]
 
     def _mean_gradients(self) -> list[Chunk]:

@@ -34,7 +34,7 @@ def move(state: GroupState, fragment: Fragment, models: Tensor, step: int) -> Te
         values = torch.empty_like(fragment.chain.anchor[0])
         for at, place in fragment.held.items():
             torch.sub(fragment.anchor_at(at)[0], model[parts[at]], out=values[place])
-        fragment.chain.rehearse(values, step)
+        fragment.chain.rehearse(values, step, fragment.has_zeros)
         for at, place in fragment.held.items():
             guess[parts[at]] = values[place]
             for still in frozen.get(at, ()):

@@ -48,4 +48,5 @@ class FlatMean:
                 .view(span.shapes[at])
                 for at in self._moving
             }
-            self._fragment.chain.flatten(shards, self._step, self._background)
+            chain, has_zeros = self._fragment.chain, self._fragment.has_zeros
+            chain.flatten(shards, self._step, self._background, has_zeros)

@@ -19,7 +19,8 @@ from hsgd.replica.chunks import Chunk, Rows
 from hsgd.replica.span import Span
 from hsgd.rules import kernels
 from hsgd.rules.chain import Chain
-from hsgd.rules.coding import codings_for
+from hsgd.rules.codecs import Draw
+from hsgd.rules.coding import Coding, codings_for
 from hsgd.rules.drift import SiteTerm
 from hsgd.rules.feedback import ErrorFeedback
 from hsgd.rules.residual import Residual
@@ -50,6 +51,8 @@ class Fragment:
         codings: by chunk, if the children send changes.
         anchor_checksum: see ``Header``.
         last_step: the step of its last round.
+        has_zeros: whether a change of zero, in its present round, may mean that nobody has moved
+            that value. Otherwise it is a codec's rounding, and gets no special care.
         site_term: at an elastic level that corrects drift, laid out like the anchor.
     """
 
@@ -61,6 +64,7 @@ class Fragment:
         self.span, self.turn, self._rows = span, turn, rows
         self.form = Form(span.size, span.dtype, context.storage.device)
         self.anchor_checksum = self.last_step = 0
+        self.has_zeros = False
         level = hierarchy.levels[group.level]
         self.chain = chain = Chain(level, span, context.storage)
         self._is_elastic = context.is_elastic(hierarchy, group.level)
@@ -88,6 +92,19 @@ class Fragment:
             large = self._rows * self.span.size >= kernels.WORTH_BUILDING_FOR_MANY
         if level.compress and on_cpu and large:
             kernels.build()
+
+    def coding(self, at: int, draws: Sequence[Draw]) -> Coding:
+        """Return a chunk's coding for these messages of the present round."""
+        return self.codings[at].drawn(*draws, has_zeros=self.has_zeros)
+
+    def look_for_zeros(self, is_training: bool) -> bool:
+        """Say whether the local workers may leave some of its values as they are."""
+        *_, level = levels = self._hierarchy.levels[: self._group.level + 1]
+        if self.chain.recipe is None and level.compress != "sign":
+            return False
+        if not any(each.rounds_to_zero for each in levels):
+            return True  # Then every zero is a true one.
+        return is_training and self._context.replicas.shows_zeros(self.span.tensors)
 
     def views(self) -> list[Chunk]:
         """Return views of the local workers' parameters, cut as the plan says."""

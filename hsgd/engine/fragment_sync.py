@@ -79,6 +79,7 @@ class FragmentSync:
         self._aggregate = aggregate_of(state.level) if restart else None
         self._frozen = span.parts_of(set(summary.frozen), fragment.plan.assignments)
         self._note_edits(summary)
+        fragment.has_zeros = summary.has_zeros
         self.sends_changes = fragment.sends_changes and not restart
         if fragment.flattens_first and not restart:
             self._flat_mean = FlatMean(fragment, summary.frozen, self._step, self._copy is not None)
@@ -142,7 +143,7 @@ class FragmentSync:
 
     def encode_mean(self, chunk: ChunkContext, mean: Tensor) -> Tensor:
         fragment, frozen = self.fragment, self._without_residual.get(chunk.at, ())
-        coding = self.reducer(chunk).drawn(*self._state.draws(self._step, "change"))
+        coding = fragment.coding(chunk.at, self._state.draws(self._step, "change"))
         return fragment.chain.mean_feedback.update(
             coding,
             mean,
@@ -159,6 +160,7 @@ class FragmentSync:
         fragment = self.fragment
         self._must_flush = fragment.chain.waits and not (self._restart or reduction.missed)
         self._edits = {k: v for k, v in reduction.edits.items() if k in fragment.span.tensors}
+        fragment.has_zeros = reduction.has_zeros
         self._is_flat = reduction.is_flat or self._flat_mean is not None
         frozen = fragment.span.parts_of(set(reduction.frozen), fragment.plan.assignments)
         reduce: tasks.Reduce = self._from_models
@@ -196,7 +198,7 @@ class FragmentSync:
     def _coded(self, at: int, values: Tensor, **room: Any) -> Tensor:
         fragment, senders = self.fragment, self._contributors.local
         wire, residuals = fragment.chain.feedback.update(
-            fragment.codings[at].drawn(*self._state.draws(self._step, "change", senders)),
+            fragment.coding(at, self._state.draws(self._step, "change", senders)),
             values,
             fragment.held[at],
             anchor=fragment.anchor_at(at),
@@ -273,8 +275,8 @@ class FragmentSync:
     def _flush(self) -> None:
         if self._must_flush:
             self._must_flush = False
-            background = self._copy is not None
-            self.fragment.chain.flush(self._step, background=background, is_flat=self._is_flat)
+            fragment, background = self.fragment, self._copy is not None
+            fragment.chain.flush(self._step, background, self._is_flat, fragment.has_zeros)
 
     def _chunks_within(self, slots: Collection[int]) -> set[int]:
         """Find the chunks that hold nothing but these parameters."""

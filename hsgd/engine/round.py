@@ -113,6 +113,12 @@ class Round:
         if state and context.intent:
             slots = {slot for fragment in self._fragments for slot in fragment.span.tensors}
             self._summary = self._summary._replace(edited=context.intent.send(state.group, slots))
+        has_zeros = any(
+            own.look_for_zeros(header.finished_after is None) for own in self._fragments
+        )
+        self._summary = self._summary._replace(has_zeros=has_zeros)
+        for fragment in self._fragments:
+            fragment.has_zeros = has_zeros
         self._header = header._replace(
             anchor_checksum=sum(fragment.anchor_checksum for fragment in self._fragments),
             layout=header.layout + (sum(each.chunk_count for each in self._fragments) << 32),
@@ -184,8 +190,15 @@ class Round:
         state, exchange, (sync,) = self._state, self._context.elastic, self._syncs
         assert state is not None and exchange is not None
         with torch.inference_mode(False), torch.no_grad():
-            coded = sync.coded_ahead(self._summary)
-            exchange.send_ahead(self.outcome.step, coded, self._agreed_extras(state), gradient)
+            coded, buffers = sync.coded_ahead(self._summary), self._agreed_extras(state)
+            exchange.send_ahead(
+                self.outcome.step,
+                coded,
+                buffers,
+                gradient,
+                self._summary.frozen,
+                self._summary.has_zeros,
+            )
 
     def _goes_ahead(self, participants: Participants) -> bool:
         """Decide, alike on all members, whether to go on. If not, the outcome says why."""
@@ -258,6 +271,7 @@ class Round:
                 buffers=buffers,
                 gradient=gradient,
                 edited=self._summary.edited,
+                has_zeros=self._summary.has_zeros,
             )
         )
         if not (restart or state.is_elastic):

@@ -106,7 +106,7 @@ class SiteDriftSync(DriftSync):
             own = self._read(at, torch.empty(1, coding.size, dtype=dtype, device=device))
             if self._renews:
                 own -= self._term.values[:, place]
-            coding = coding.drawn(*self._state.draws(self._step, "gradient", Rows([0])))
+            coding = self._fragment.coding(at, self._state.draws(self._step, "gradient", Rows([0])))
             yield chunk, ErrorFeedback().update(replace(coding, transforms=()), own, place)[0]
 
     def _read(self, at: int, out: Tensor) -> Tensor:

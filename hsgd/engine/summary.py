@@ -20,6 +20,7 @@ class ParameterSummary(NamedTuple):
         frozen: the slots that the user has frozen.
         nested: in a merged summary, whether every worker can keep its slots and its state.
         edited: the slots that this round is to send as they are.
+        has_zeros: see ``Fragment``.
     """
 
     positions: list[int]
@@ -29,6 +30,7 @@ class ParameterSummary(NamedTuple):
     frozen: list[int]
     nested: bool = True
     edited: Sequence[int] = ()
+    has_zeros: bool = False
 
     @classmethod
     def of(cls, synced: SyncedParameters, counts: Sequence[int]) -> ParameterSummary:
@@ -65,5 +67,6 @@ class ParameterSummary(NamedTuple):
             sorted(set.intersection(*(set(own.frozen) for own in training or summaries))),
             nested,
             sorted({slot for own in summaries for slot in own.edited}),
+            any(own.has_zeros for own in summaries),
         )
         return merged, all(own[:4] == merged[:4] for own in summaries)

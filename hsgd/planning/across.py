@@ -27,9 +27,6 @@ _TIMED_ROUNDS, _SLACK, _SLACK_WITHOUT_PIPELINING = 12, 1.1, 1.15
 _SMALL_PART_BYTES, _SLACK_OF_SMALL_PARTS = 8 * _BYTES_OF_A_ROUND, 1.3
 #: A short round varies by more than such a share, and a step of overlap costs less than a wait.
 _SPARE_STEPS = 1.5
-#: Among more sites, a mean is begun only once the last one is done. So a round that is sent ahead
-#: lands later by about as much as it shortens the period, and the loss gains nothing.
-_PIPELINED_UP_TO = 2
 #: With rounds in flight together, a turn lasts this many times as long as its upload.
 _HEADROOM = 1.35
 #: Where rounds have piled up even so, it lasts this many times what each then took. That figure
@@ -42,7 +39,7 @@ _TOLERATED = 1.1
 #: Until a round has been timed, the prediction is given this much to spare.
 _UNTIMED_SLACK = 1.3
 #: The gain that a shorter period must promise.
-_WORTH_NEW_TIMING = 1.03
+_WORTH_NEW_TIMING = 1.015
 #: Past so many of the shortest intervals that hide a round, only every fourth is tried.
 _CLOSELY_TRIED = 6
 
@@ -92,7 +89,9 @@ def _store_tier(
     fixed += (_BYTES_OF_A_ROUND + sites * _BYTES_OF_A_SITE) / bandwidth
     # The planner counts two latencies for a round, or three among more than two.
     each_way, latency = 2 * (1 - 1 / sites), fixed / (2 + (sites > 2))
-    occupancy = _HEADROOM / transfers if sites <= _PIPELINED_UP_TO else 1
+    # A site that holds a slice begins it only once the last is done. So a round that is sent ahead
+    # would land later by about as much as it shortens the period, and the loss gain nothing.
+    occupancy = _HEADROOM / transfers if sites <= 2 or has_combiner else 1
     return Tier(groups, bandwidth * each_way / transfers, latency, occupancy)
 
 
@@ -146,12 +145,13 @@ class Retiming:
         # The seconds for which each round has kept the slowest link busy.
         self._busy = deque[float](maxlen=_TIMED_ROUNDS)
         self._backlogs, self._least_turn = deque[float](maxlen=3), 0.0
-        self._interval, self._has_just_changed = 0, False
+        self._interval, self._has_just_changed, self._has_combiner = 0, False, False
 
     def hear(self, report: Report) -> None:
         """Take in a round."""
         self._seconds += [report.round_seconds] * bool(report.round_seconds)
         self._busy.append(report.upload_seconds)
+        self._has_combiner = report.has_combiner
         self._backlogs.append(report.backlog_seconds * (report.round >= _FIRST_ROUNDS))
         lasting = _OVER_A_BACKLOG * min(self._backlogs)
         self._least_turn = lasting or _FADING * self._least_turn
@@ -181,13 +181,16 @@ class Retiming:
         slack = _SLACK_OF_SMALL_PARTS if is_small else _SLACK_WITHOUT_PIPELINING
         busy = max(_HEADROOM * statistics.median(self._busy), self._least_turn)
         # Only a link whose speed is known can be trusted with the next round before this one ends.
-        is_pipelined = last.fragments > 1 and network.children[-1] <= _PIPELINED_UP_TO
+        is_pipelined = last.fragments > 1 and self._may_overtake(network)
         is_pipelined = is_pipelined and not is_small and 0 < busy < slack * seen
         flight = seen * (_SLACK if is_pipelined else slack)
         flight = max(flight, seen + _SPARE_STEPS * workload.step_seconds)
         bandwidth = min(max(wire / max(flight - coding, seen / 10), 1e-3), UNTIMED)
         occupancy = min(max(busy / flight, 1e-3), 1) if is_pipelined else 1
         return free.with_tier(-1, bandwidth=bandwidth, occupancy=occupancy)
+
+    def _may_overtake(self, network: Network) -> bool:
+        return network.children[-1] <= 2 or self._has_combiner
 
     def levels(
         self, network: Network, workload: Workload, current: Sequence[Level], longest: int
@@ -206,6 +209,11 @@ class Retiming:
         chosen = kept if hides and is_good else best
         late, wanted = last.overlap_steps, chosen[-1].overlap_steps
         fits = chosen[-1].period == last.period and wanted / _TOLERATED <= late <= 1.5 * wanted + 1
+        if fits and chosen[:-1] != current[:-1]:
+            now, then = (
+                planner.predict(network, workload, [*e[:-1], last]) for e in (current, chosen)
+            )
+            fits = now.cost <= _WORTH_NEW_TIMING * then.cost
         self._has_just_changed = chosen[-1].period != last.period and late > 0
         return None if fits else chosen
 

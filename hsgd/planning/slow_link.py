@@ -41,7 +41,7 @@ _USUAL_STEPS, _POWER_OF_LENGTH = 5000, 0.5
 _STEPS_FOR_A_PERCENT = 0.12
 #: A transfer's time varies, and a late one stops the workers.
 _MARGIN = 1.15
-_OUTER = FlatSpectrum(lr=0.8, momentum=0.7)
+_OUTER = FlatSpectrum(lr=0.8, momentum=0.7, keep_norm=True)
 
 
 def is_slow_link_plan(level: Level) -> bool:

@@ -201,6 +201,20 @@ class Replicas(abc.ABC):
         found = self.learners()[row].moments(self.synced.positions)
         return {name: moment for name, moment in found.items() if moment.data_ptr() not in copies}
 
+    def shows_zeros(self, slots: Sequence[int]) -> bool:
+        """Whether these parameters or their gradients have zeros, as masks and unused rows give.
+
+        With no gradient to look at, they may have.
+        """
+        enrolled = self.synced.enrolled
+        trained = [enrolled[slot] for slot in slots if enrolled[slot].grad is not None]
+        tensors = [
+            local_view(each) for own in trained for each in (own, own.grad) if each is not None
+        ]
+        if not tensors or any(each.is_sparse for each in tensors):
+            return True
+        return not bool(torch.stack([each.all().to(self.device) for each in tensors]).all())
+
     def renew(self, rows: Rows | None = None) -> None:
         """Update what the model derives from weights that a round has changed, which is the
         singular vectors of its spectral norms.

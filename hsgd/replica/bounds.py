@@ -17,6 +17,7 @@ from hsgd._torch import hooks_of, local_tensor
 from hsgd.replica.base import Replicas
 from hsgd.replica.learners import is_stock
 from hsgd.replica.several import members_of
+from hsgd.replica.weak_hook import WeakHook
 
 #: Zero is taken for a bound on trust, until it has held rounds back so often with no other sign.
 _TRUSTED_ROUNDS = 2
@@ -45,7 +46,8 @@ class Bounds:
     def before_step(self) -> None:
         """Note the ranges before such a step."""
         members = members_of(self._replicas.learners()[0].optimizer)
-        may_clamp = any(not is_stock(own) or hooks_of(own, "step", "post") for own in members)
+        hooks = (hook for own in members for hook in hooks_of(own, "step", "post").values())
+        may_clamp = not all([*map(is_stock, members), *(isinstance(e, WeakHook) for e in hooks)])
         self._before = self._ends() if may_clamp else {}
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd._torch import local_tensor
+from hsgd._torch import local_tensor, version_of
 from hsgd.replica.base import Replicas
 from hsgd.replica.tensors import as_real
 from hsgd.schedule.numbers import sum_dtype
@@ -44,18 +44,20 @@ class Edits:
         self._sums: list[Tensor] = []
         self._figures: _Figures | None = None
         self._stepped: set[int] = set()
+        self._versions: set[tuple[int, int]] = set()
         self._is_paused = False
 
     def before_step(self) -> None:
         """Look at the parameters that the step will change. The others can wait for a round."""
-        self._stepped = self._with_gradients()
+        self._stepped, self._versions = self._with_gradients(), self._written()
         self._look(self._stepped, _FADING)
         self._is_paused = True
 
     def after_step(self) -> None:
         """Note what the inner optimizer has left."""
         self._is_paused = False
-        self._note(self._stepped | self._with_gradients())
+        written = {slot for slot, _ in self._written() - self._versions}
+        self._note(self._stepped | self._with_gradients() | written)
 
     @contextlib.contextmanager
     def ignoring(self) -> Iterator[None]:
@@ -85,11 +87,13 @@ class Edits:
         return [slot for slot, count in enumerate(counts) if count >= _CONSTANT_FROM - 1]
 
     def _with_gradients(self) -> set[int]:
-        return {
-            slot
-            for slot, each in enumerate(self._replicas.synced.enrolled)
-            if each.grad is not None
-        }
+        """If none shows a gradient, as before a closure has run, any may get one."""
+        tensors = self._replicas.synced.enrolled
+        found = {slot for slot, tensor in enumerate(tensors) if tensor.grad is not None}
+        return found or set(range(len(tensors)))
+
+    def _written(self) -> set[tuple[int, int]]:
+        return set(enumerate(map(version_of, self._replicas.synced.enrolled)))
 
     @torch.no_grad()
     def _look(self, slots: Collection[int], fading: float) -> None:

@@ -52,7 +52,7 @@ class Chain:
         if callable(level.outer_optimizer):
             self.outer = OuterStep(level.outer_optimizer, span.shapes, span.dtype, storage)
         self.recipe = None if self.outer is None else self.outer.recipe
-        self._transforms = outer_transforms(level, flat_spectrum=self.recipe is not None)
+        self._transforms = outer_transforms(level, flat_spectrum=self.recipe)
         self.needs = {transform.needs for transform in self._transforms}
         if self.outer is not None:
             self.needs.add(self.outer.needs)
@@ -78,7 +78,7 @@ class Chain:
     def retune(self, level: Level) -> None:
         """Take up new values of the options that are on. The state stays."""
         self.level = level
-        self._transforms = outer_transforms(level, flat_spectrum=self.recipe is not None)
+        self._transforms = outer_transforms(level, flat_spectrum=self.recipe)
 
     def reset(self) -> None:
         """Forget the state of the outer transforms and of the outer optimizer."""
@@ -119,37 +119,40 @@ class Chain:
         self._hand_in(place.start, gradient, frozen, [mean[:, part].clone() for part in frozen])
 
     def flush(
-        self, step: int, background: bool = False, is_flat: bool = False, keeps_still: bool = True
+        self, step: int, background: bool = False, is_flat: bool = False, has_zeros: bool = False
     ) -> None:
         """Take the step that has waited for the last stretch. Collective over a worker's shards.
 
-        The change ``is_flat`` if whoever combined it has flattened its spectrum already. Unless it
-        ``keeps_still``, unchanged values move too, as in the rounds of a store of format 1.
+        The change ``is_flat`` if whoever combined it has flattened its spectrum already. If the
+        round ``has_zeros``, the values that it has not changed stay as they are.
         """
         if self.waits:
             gradient, self._gradient = self._gradient, None
             gradient = torch.zeros_like(self.anchor[0]) if gradient is None else gradient
-            still = self._still(gradient) if keeps_still else None
+            still = self._still(gradient) if has_zeros else None
             self._transform(0, gradient, self.vectors, step, background, is_flat)
             if still is not None:
                 for vector in gradient, *self._outer_vectors():
                     vector.masked_fill_(still, 0)
             self._apply(0, gradient)
 
-    def flatten(self, changes: Mapping[int, Tensor], step: int, background: bool) -> None:
+    def flatten(
+        self, changes: Mapping[int, Tensor], step: int, background: bool, has_zeros: bool
+    ) -> None:
         """Flatten the hidden matrices among these, by position, ahead of a ``flush`` that is told
         so. Collective over a worker's shards.
         """
-        zeros = [(change, change == 0) for change in changes.values()]
-        self._transform_matrices(FlattenSpectrum(), changes, step, background)
+        zeros = [(change, change == 0) for change in changes.values() if has_zeros]
+        for transform in (e for e in self._transforms if isinstance(e, FlattenSpectrum)):
+            self._transform_matrices(transform, changes, step, background)
         for change, still in zeros:
             change.masked_fill_(still, 0)
 
-    def rehearse(self, gradient: Tensor, step: int) -> None:
+    def rehearse(self, gradient: Tensor, step: int, has_zeros: bool = False) -> None:
         """Turn a whole pseudo-gradient into the anchor that it would give. No state changes."""
         assert self.outer is not None
         vectors = {name: vector.clone() for name, vector in self.vectors.items()}
-        still = self._still(gradient)
+        still = self._still(gradient) if has_zeros else None
         self._transform(0, gradient, vectors, step, background=False)
         self.outer.rehearse(gradient)
         if still is not None:

@@ -28,8 +28,11 @@ class Coder(abc.ABC):
     A subclass needs only the three abstract methods. It may override the other two to be faster.
     """
 
-    def drawn(self, draws: Sequence[Draw]) -> Coder:
-        """Name the rows' messages, so that a random codec draws afresh for each."""
+    def drawn(self, draws: Sequence[Draw], has_zeros: bool) -> Coder:
+        """Name the rows' messages, so that a random codec draws afresh for each.
+
+        Unless the round ``has_zeros``, a zero among the values is chance, and need not be kept.
+        """
         return self
 
     def encode_change(self, values: Tensor, anchor: Tensor | None, wire: Tensor) -> bool:

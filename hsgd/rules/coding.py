@@ -12,7 +12,7 @@ from hsgd.replica.span import Span
 from hsgd.rules.codecs import CODECS, Coder, Draw, Exact, stacked
 from hsgd.rules.mean import MEAN
 from hsgd.rules.pieces import PieceCoder, PieceFormats
-from hsgd.rules.signs import CANCELLED, Signs
+from hsgd.rules.signs import Signs
 from hsgd.rules.transforms import Inputs, Transform, combining_transforms
 from hsgd.rules.two_bits import TwoBits
 from hsgd.schedule.level import Level
@@ -33,16 +33,14 @@ class Coding:
     transforms: Sequence[Transform] = ()
     #: Where the pieces of tensors lie, if the codec or a transform goes by pieces.
     pieces: Sequence[slice] = ()
-    #: Whether the senders' values often add up to exactly zero.
-    cancels: bool = False
 
     @property
     def wire_bytes(self) -> int:
         return self.coder.bytes_for(self.size)
 
-    def drawn(self, *draws: Draw) -> Coding:
-        """Name the rows' messages, so that a random codec draws afresh for each."""
-        return replace(self, coder=self.coder.drawn(draws))
+    def drawn(self, *draws: Draw, has_zeros: bool = False) -> Coding:
+        """Get ready for the rows' messages, as ``Coder.drawn`` describes."""
+        return replace(self, coder=self.coder.drawn(draws, has_zeros))
 
     def decode(self, wire: Tensor, out: Tensor, onto: bool = False) -> Tensor:
         return self.coder.total([wire], [1.0], out, onto)
@@ -50,30 +48,13 @@ class Coding:
     def combine(
         self, wires: Sequence[Tensor], shares: Sequence[float], out: Tensor, onto: bool = False
     ) -> Tensor:
-        if not self.transforms and (onto or not self.cancels):
-            return self.coder.total(wires, shares, out, onto)
         if not self.transforms:
-            return _marked(self.coder.total(wires, shares, out), self._decoded(wires).any(0))
-        result = self.combine_decoded([self._decoded(wires)], shares)
+            return self.coder.total(wires, shares, out, onto)
+        result = self.combine_decoded([self.coder.decode(stacked(wires), out.dtype)], shares)
         return out.add_(result) if onto else out.copy_(result)
 
     def combine_decoded(self, changes: Iterable[Tensor], shares: Sequence[float]) -> Tensor:
         """Combine changes that had to be decoded first, as their senders cut them differently."""
-        if not self.cancels:
-            return self._combined(changes, shares)
-        is_changed: Tensor | bool = False
-
-        def noted(change: Tensor) -> Tensor:
-            nonlocal is_changed
-            is_changed = change.any(0) | is_changed
-            return change
-
-        return _marked(self._combined(map(noted, changes), shares), is_changed)
-
-    def _decoded(self, wires: Sequence[Tensor]) -> Tensor:
-        return self.coder.decode(stacked(wires), self.dtype)
-
-    def _combined(self, changes: Iterable[Tensor], shares: Sequence[float]) -> Tensor:
         if not self.transforms:
             return MEAN.of(changes, shares)
         rows = stacked(list(changes))
@@ -85,10 +66,6 @@ class Coding:
                 values = transform.update(values, {}, inputs)
             result[0, piece] = values
         return result
-
-
-def _marked(result: Tensor, is_changed: Tensor | bool) -> Tensor:
-    return result.masked_fill_((result == 0) & is_changed, CANCELLED)
 
 
 def bytes_each(codec: str | Codec) -> float:
@@ -117,5 +94,5 @@ def codings_for(
             coder = Signs(span.gaps_in(start, stop))
         elif isinstance(codec, str):
             coder = CODECS[codec]
-        codings.append(Coding(coder, stop - start, span.dtype, transforms, pieces, codec == "sign"))
+        codings.append(Coding(coder, stop - start, span.dtype, transforms, pieces))
     return codings

@@ -11,7 +11,7 @@ from torch import nn, optim
 
 from hsgd.rules.chain import Chain
 from hsgd.schedule.level import OPTIONS, Level
-from hsgd.schedule.recipes import Codec, FlatSpectrum, from_stored_form, stored_form
+from hsgd.schedule.recipes import Codec, from_stored_form, stored_form
 
 Rule = dict[str, Any]
 #: An outer optimizer is described by what its factory builds, and the others by their values.
@@ -68,12 +68,14 @@ def replaying_level(rule: Rule, fragment: int, groups: Sequence[int]) -> Level:
     if not (is_torchs and all("lr" in group for group in settings)):
         raise ValueError(f"the outer optimizer {str(name)[:40]!r} cannot be rebuilt")
 
+    recipe = from_stored_form(rule["flat_spectrum"])
+
     def factory(parameters: list[nn.Parameter]) -> optim.Optimizer:
         param_groups = [group | {"params": []} for group in settings]
         for parameter, group in zip(parameters, groups, strict=True):
             param_groups[group]["params"].append(parameter)
         optimizer = kind(param_groups)
-        vars(optimizer)["flat_spectrum"] = FlatSpectrum() if rule["flat_spectrum"] else None
+        vars(optimizer)["flat_spectrum"] = recipe
         return optimizer
 
     return replace(level, outer_optimizer=factory)

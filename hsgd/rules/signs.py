@@ -16,12 +16,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hsgd.rules.codecs import BlockCoder, cleared
+from hsgd.rules.codecs import BlockCoder, Draw, cleared
 from hsgd.schedule.numbers import BLOCK
 
 _SHIFT, _OFFSET, _HAS_ZEROS, _HALF = 21, 4 * (127 - 44), 254, BLOCK // 2
-#: It stands for a sum of signs that cancel, since zero would say that nobody has changed the value.
-CANCELLED = -(2.0**-100)
 
 
 class Signs(BlockCoder):
@@ -29,11 +27,18 @@ class Signs(BlockCoder):
 
     width = BLOCK // 8 + 1
 
-    def __init__(self, gaps: Sequence[slice] = ()) -> None:
-        self._gaps = gaps
+    def __init__(self, gaps: Sequence[slice] = (), keeps_zeros: bool = False) -> None:
+        self._gaps, self._keeps_zeros = gaps, keeps_zeros
+
+    def drawn(self, draws: Sequence[Draw], has_zeros: bool) -> Signs:
+        return Signs(self._gaps, has_zeros)
 
     def pack(self, values: Tensor, wire: Tensor) -> None:
         blocks, fields = values.unflatten(1, (-1, BLOCK)), wire.unflatten(1, (-1, self.width))
+        if not self._keeps_zeros:
+            self.encode_blocks(blocks, fields)
+            cleared(values, self._gaps)
+            return
         has_zeros = cleared(values == 0, self._gaps).view_as(blocks).any(-1) & blocks.any(-1)
         sparse = blocks[has_zeros]
         self.encode_blocks(blocks, fields)
@@ -43,8 +48,7 @@ class Signs(BlockCoder):
         cleared(values, self._gaps)
 
     def encode_blocks(self, values: Tensor, wire: Tensor) -> None:
-        sizes = values.abs()
-        code = _code_of(sizes.sum(-1) / (sizes > -CANCELLED).sum(-1).clamp_(min=1))
+        code = _code_of(values.abs().sum(-1) / torch.count_nonzero(values, -1).clamp_(min=1))
         wire[..., -1] = code.where(code != _HAS_ZEROS, code - 1)
         # Eight bools are one integer, and this product gathers their bits in its highest byte.
         wire[..., :-1] = ((values > 0).contiguous().view(torch.int64) * 0x0102040810204080) >> 56

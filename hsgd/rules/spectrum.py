@@ -13,10 +13,11 @@ from torch import Tensor
 FLOOR = 0.003
 
 
-def flatten_(tensor: Tensor) -> None:
-    """UΣVᵀ becomes mean(Σ)·UVᵀ. A convolution's weight has a row for each output channel.
+def flatten_(tensor: Tensor, keep_norm: bool = False) -> None:
+    """UΣVᵀ becomes mean(Σ)·UVᵀ or, to ``keep_norm``, the multiple of UVᵀ that is as long.
 
-    The Gram matrix's eigenvectors cost a third of Newton and Schulz's iteration, and are exact.
+    A convolution's weight has a row for each output channel. The Gram matrix's eigenvectors cost a
+    third of Newton and Schulz's iteration, and are exact.
     """
     matrix = tensor.flatten(1)
     wide = matrix.T if len(matrix) > matrix.shape[1] else matrix
@@ -25,8 +26,9 @@ def flatten_(tensor: Tensor) -> None:
     unit = (wide / scale).nan_to_num_(0.0)  # an eager guess comes before the look for NaN
     with torch.autocast(tensor.device.type, enabled=False):
         flat = _lifted_precisely(unit)
-    # The multiple that is nearest to the matrix: mean(Σ), over the values above the floor.
-    flat *= scale * ((flat * unit).sum() / flat.square().sum().clamp(min=tiny))
+    # The multiple that is nearest to the matrix is mean(Σ), over the values above the floor.
+    factor = (unit if keep_norm else flat).mul(unit).sum() / flat.square().sum().clamp(min=tiny)
+    flat *= scale * (factor.sqrt() if keep_norm else factor)
     tensor.copy_((flat if wide is matrix else flat.T).reshape(tensor.shape))
 
 

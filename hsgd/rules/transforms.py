@@ -17,7 +17,7 @@ from torch import Tensor
 from hsgd.rules.aggregate import MAJORITY_FROM, aggregate_of, aggregated_piece, median
 from hsgd.rules.spectrum import flatten_
 from hsgd.schedule.level import Level
-from hsgd.schedule.recipes import Aggregate
+from hsgd.schedule.recipes import Aggregate, FlatSpectrum
 
 
 class Needs(enum.IntEnum):
@@ -116,12 +116,15 @@ class AdaptiveRate(Transform):
 
 
 class FlattenSpectrum(Transform):
-    """Gives all singular values of a hidden matrix's pseudo-gradient their mean."""
+    """Gives all singular values of a hidden matrix's pseudo-gradient one size."""
 
     needs = Needs.MATRIX
 
+    def __init__(self, keep_norm: bool) -> None:
+        self._keep_norm = keep_norm
+
     def update(self, values: Tensor, state: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        flatten_(values)
+        flatten_(values, self._keep_norm)
         return values
 
 
@@ -136,11 +139,11 @@ def combining_transforms(level: Level) -> list[Transform]:
     return transforms
 
 
-def outer_transforms(level: Level, flat_spectrum: bool) -> list[Transform]:
+def outer_transforms(level: Level, flat_spectrum: FlatSpectrum | None) -> list[Transform]:
     """List a level's second stage, which comes before its outer optimizer, if it has one."""
     transforms: list[Transform] = []
     if flat_spectrum:
-        transforms.append(FlattenSpectrum())
+        transforms.append(FlattenSpectrum(flat_spectrum.keep_norm))
     return transforms
 
 

@@ -94,7 +94,8 @@ INLINE void decode_block(const uint8_t *wire, const float *signs, float *values,
   hadamard(x, w);
   for (int i = 0; i < SIDE; i++) w[i] *= signs[i];
   hadamard(w, x);
-  for (int i = 0; i < SIDE; i++) x[i] = x[i] * signs[i] * (second[i] | is_dense) * fabsf(scale);
+  for (int i = 0; i < SIDE; i++) x[i] = x[i] == 0 ? 0x1p-40f : x[i] * signs[i];
+  for (int i = 0; i < SIDE; i++) x[i] = x[i] * (second[i] | is_dense) * fabsf(scale);
   memcpy(values, x, 4 * count);
 }
 

@@ -32,6 +32,8 @@ _BLOCK_BYTES = 2 * _PLANE + 2
 _LOW, _HIGH, _THRESHOLD = 3, 10, 0.9816
 #: A smaller scale counts as zero, and a larger one would let the decoded values overflow.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-120, 2.0**110
+#: It stands for digits that cancel by chance, since zero would say that the value has not changed.
+_NEARLY_ZERO = 2.0**-40
 
 
 def signs_for(draw: Draw) -> bytes:
@@ -49,7 +51,7 @@ class TwoBits(Coder):
         self._pieces, self._size = pieces, size
         self._signs = [signs_for(draw) for draw in draws]
 
-    def drawn(self, draws: Sequence[Draw]) -> TwoBits:
+    def drawn(self, draws: Sequence[Draw], has_zeros: bool) -> TwoBits:
         return TwoBits(self._pieces, self._size, draws)
 
     def bytes_for(self, size: int) -> int:
@@ -131,6 +133,7 @@ def _decode(wire: Tensor, dtype: torch.dtype) -> Tensor:
     digits = _levels(second & ~has_zeros)
     with torch.autocast(wire.device.type, enabled=False):
         whole = digits.where(~is_negative, -digits) @ _rotation(wire[:, :_PLANE]).mT
+    whole.masked_fill_(whole == 0, _NEARLY_ZERO)
     return (whole.masked_fill_(has_zeros & ~second, 0) * scale.abs()).flatten(1)
 
 

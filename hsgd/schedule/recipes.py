@@ -85,19 +85,23 @@ class FlatSpectrum:
         momentum: Nesterov's.
         matrices: shell patterns for the names of the parameters to flatten. By default, the weights
             of all linear and convolutional layers but input layers, output heads and embeddings.
+        keep_norm: scale UVᵀ to the pseudo-gradient's norm. The mean shortens one of low rank.
 
     >>> FlatSpectrum(momentum=0.5)
-    FlatSpectrum(lr=0.8, momentum=0.5, matrices=None)
+    FlatSpectrum(lr=0.8, momentum=0.5, matrices=None, keep_norm=False)
     """
 
     lr: float = 0.8
     momentum: float = 0.6
     matrices: Sequence[str] | None = None
+    keep_norm: bool = False
 
     def __post_init__(self) -> None:
         require_positive("lr", self.lr)
         if require_not_negative("momentum", self.momentum) >= 1:
             raise ValueError(f"momentum must be less than 1, got {self.momentum}")
+        if not isinstance(self.keep_norm, bool):
+            raise TypeError(f"keep_norm must be True or False, got {self.keep_norm!r}")
         if self.matrices is not None:
             if isinstance(self.matrices, str) or not all(isinstance(e, str) for e in self.matrices):
                 raise TypeError(f"matrices must be a list of patterns, got {self.matrices!r}")
@@ -121,7 +125,10 @@ def stored_form(option: Any) -> Any:
     """Return a level's option as a JSON value. Code is never stored: ``True`` stands for it."""
     if type(option) in _STORABLE.values():
         settings = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(option).items()}
-        return {"kind": type(option).__name__} | settings
+        # What is off is left out, so that it equals what a release without that setting has stored.
+        return {"kind": type(option).__name__} | {
+            k: v for k, v in settings.items() if v is not False
+        }
     return True if callable(option) or isinstance(option, Codec) else option
 
 

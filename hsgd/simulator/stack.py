@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -93,6 +93,13 @@ class Stack(Replicas):
             return [Shard(as_real(_gradient(each))) for each in self.parameters.values()]
         rows = ([_gradient(m.get_parameter(name)) for m in self.models] for name in self.parameters)
         return [Shard(as_real(torch.stack(each))) for each in rows]
+
+    def shows_zeros(self, slots: Sequence[int]) -> bool:
+        if not self.gradients_by_worker:
+            return super().shows_zeros(slots)
+        places = [self.synced.positions[slot] for slot in slots]
+        both = self.weights(), self.gradients()
+        return not all(shards[at].values.all() for shards in both for at in places)
 
     def _model_over_rows(self, worker: int) -> nn.Module:
         # Frozen parameters never change, so all workers share the template's.

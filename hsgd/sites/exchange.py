@@ -42,7 +42,7 @@ from hsgd.sites.chunks import by_chunk, coded_by
 from hsgd.sites.copies import Copies
 from hsgd.sites.flights import Flight, Flights
 from hsgd.sites.following import follow_history
-from hsgd.sites.format import Stretch, frozen_in
+from hsgd.sites.format import Stretch, frozen_in, has_zeros_in
 from hsgd.sites.lengths import measure
 from hsgd.sites.parts import Coded, PartWriter, upload_edits
 from hsgd.sites.payload import RankPayload
@@ -206,13 +206,27 @@ class StoreExchange:
         return drift.counts_term(self.last, fragment, self.name, own)
 
     def send_ahead(
-        self, step: int, coded: Coded, buffers: Mapping[str, Tensor], gradient: Gradient | None
+        self,
+        step: int,
+        coded: Coded,
+        buffers: Mapping[str, Tensor],
+        gradient: Gradient | None,
+        frozen: Collection[int],
+        has_zeros: bool,
     ) -> None:
         flight = self._flights.opened_after(step)
         flight.transfer = self._written(flight, coded, buffers, gradient)
         if not self._behind:
             with self.site.leaving_on_error(step):
-                flight.transfer.upload_here()
+                form, steps = flight.transfer.payload.form, flight.offer.steps
+                own = msgspec.structs.replace(
+                    flight.offer,
+                    layout=self._layout,
+                    has_zeros=has_zeros,
+                    frozen=self.shared.names_in(flight.fragment, frozen),
+                    gradient=gradients.described(gradient, flight.fragment, form, steps),
+                )
+                flight.transfer.send_ahead(self.last, own)
 
     def reduce(self, outgoing: Outgoing) -> Reduction:
         (sender,), shared = outgoing.senders, self.shared
@@ -227,11 +241,13 @@ class StoreExchange:
         part, payload = transfer.part, transfer.payload
         was_sent_ahead, flight.transfer = flight.transfer is not None, None
         more: dict[str, Any] = {"abstains": abstains, **self._times}
-        more["frozen"] = [boxes[at - slots.start].name for at in outgoing.frozen if at in slots]
+        more["frozen"] = shared.names_in(fragment, outgoing.frozen)
         more["passes"], steps = not flight.is_drawn, flight.offer.steps + self._more_steps
         more["gradient"] = gradients.described(gradient, fragment, payload.form, steps)
         if not abstains:
             more |= measure(self.site, shared, part.source, fragment, outgoing.step)
+            # Each shard has looked at its own values.
+            more["has_zeros"] = any(self.site.dispatch.gather(outgoing.has_zeros, outgoing.step))
             edits = outgoing.step, outgoing.edited, lambda slot: sender.values_of(slot)[0]
             more["edits"] = upload_edits(self.site, shared, flight.round, *edits)
         own, record = self._completed(flight.offer, **more), None
@@ -265,7 +281,15 @@ class StoreExchange:
         gains = gradients.gains_from(record, self.site.token, shared, fragment, transfer)
         edited = zip(slots, map(payload.edits.get, boxes), strict=True)
         means = {slot: values.view(1, -1) for slot, values in edited if values is not None}
-        return Reduction(change, still, self._workers[1:], False, payload.is_flat, gains, means)
+        return Reduction(
+            change,
+            still,
+            self._workers[1:],
+            is_flat=payload.is_flat,
+            gains=gains,
+            edits=means,
+            has_zeros=has_zeros_in(record.parts),
+        )
 
     def commit(self) -> None:
         if self._pending is not None:

@@ -67,6 +67,7 @@ class RoundFormat:
         gradients: a box of each mean gradient that travels, for drift correction.
 
     Attributes:
+        keeps_norm: as in ``FlatSpectrum``.
         layouts: a cache for those who read parts of this format.
         recodes_gradients: whether slices' holders code the gradients' mean again. Its error must be
             fed back, which a holder cannot do if it is drawn for only some rounds.
@@ -86,7 +87,7 @@ class RoundFormat:
         self.level, self.kind, self.is_coded, self.rules = level, kind, is_coded, rules
         self.gradients, tensors = {box.name for box in gradients}, [*tensors, *gradients]
         self.recodes_gradients = bool(gradients and level.compress) and level.participation == 1
-        self.inexact_at, self._uncoded = -1, set[str]()
+        self.inexact_at, self._uncoded, self.keeps_norm = -1, set[str](), False
         self.tensors = {e.name: ShardBox.all_of(e.name, e.whole, e.dtype) for e in tensors}
         self.matrices = self.tensors.keys() & set(matrices)
         self.aggregate = aggregate_of(level)
@@ -192,12 +193,14 @@ class RoundFormats:
         self, level: Level, fragments: Sequence[Sequence[ShardBox]], buffers: Mapping[ShardBox, str]
     ) -> None:
         self._level, self._fragments, self._buffers = level, fragments, buffers
-        self.is_compact, self._matrices = False, set[str]()
+        self.is_compact, self._matrices, self._keeps_norm = False, set[str](), False
         self._made: dict[int | None, RoundFormat] = {}
 
     def follow(self, run: RunSpec) -> None:
         """Take up what the run's founder has chosen."""
         self.is_compact, self._made = run.compact, {}
+        recipe = run.rule.get("flat_spectrum")
+        self._keeps_norm = isinstance(recipe, dict) and recipe.get("keep_norm") is True
         # Under a codec with a residual, one job flattens only after the mean is coded again.
         if run.compact or not self._level.has_residual:
             self._matrices = {each.name for each in run.tensors if each.place and each.place[2]}
@@ -223,7 +226,9 @@ class RoundFormats:
             tensors = [*self._fragments[fragment], *buffers]
             level, matrices = self._level, self._matrices
             gradients = [*map(gradient_of, self._fragments[fragment])] * level.correct_drift
-            return RoundFormat(level, "change", True, tensors, rules, matrices, gradients)
+            form = RoundFormat(level, "change", True, tensors, rules, matrices, gradients)
+            form.keeps_norm = self._keeps_norm
+            return form
         # The end's codec is finer than the rounds', since no later round makes up for its error.
         is_coarse = self._level.compress in ("sign", "int2")
         codec: Literal["int4", "int8"] = "int4" if is_coarse else "int8"
@@ -259,6 +264,11 @@ def padded(values: Tensor, size: int) -> Tensor:
 def frozen_in(parts: Sequence[Contribution]) -> set[str]:
     """Name the parameters that all of these sites have frozen."""
     return set.intersection(*(set(part.frozen) for part in parts))
+
+
+def has_zeros_in(parts: Sequence[Contribution]) -> bool:
+    """Whether a zero in the mean of these parts may say that no site has changed that value."""
+    return any(part.has_zeros for part in parts)
 
 
 def edited_in(parts: Sequence[Contribution]) -> set[str]:

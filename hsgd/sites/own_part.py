@@ -36,7 +36,7 @@ class OwnPart:
         boxes: Sequence[ShardBox],
         sample: Sequence[Item],
     ) -> None:
-        self._form, self._fetcher, self._key = form, fetcher, key
+        self._form, self._fetcher, self.key = form, fetcher, key
         self._end, self._next = 0, dict[str, int]()
         self._sent = [self._add(box) for box in boxes if box.sends and box.size]
         self._frame = frames.frame_for(self._end)
@@ -53,7 +53,7 @@ class OwnPart:
 
     def write(self, box: ShardBox, values: Tensor) -> None:
         """Add a box's next values, or their coded bytes."""
-        self._fetcher.hold(self._key, self._next[box.name], data := bytes_of(values))
+        self._fetcher.hold(self.key, self._next[box.name], data := bytes_of(values))
         self._next[box.name] += len(data)
 
     @property
@@ -69,7 +69,7 @@ class OwnPart:
         wanted = frames.MOST_FILE_BYTES if files == 1 else -(-self._size // files)
         file_bytes = frames.rounded_up(min(wanted, frames.MOST_FILE_BYTES), self._frame)
         name = tables.name(self._sent)
-        return Stream(self._key, self._size, self._frame, file_bytes, name, self._sample)
+        return Stream(self.key, self._size, self._frame, file_bytes, name, self._sample)
 
     def _add(self, box: ShardBox) -> Entry:
         role, start = self._form.role(box), self._end

@@ -29,6 +29,7 @@ from hsgd.sites.format import (
     bytes_of,
     edited_in,
     frozen_in,
+    has_zeros_in,
     padded,
     stretches_of,
 )
@@ -60,7 +61,7 @@ class Slices:
 
     def __init__(self, form: RoundFormat, tables: Tables, record: Record) -> None:
         self._form, self._tables, self._record = form, tables, record
-        self.is_drafted = record.is_drafted
+        self.is_drafted, self._has_zeros = record.is_drafted, has_zeros_in(record.parts)
         self._tensors = _in_order(Layout.of_part(form, tables, record.parts[0]), record, form)
         self._boxes = [box for boxes in self._tensors.values() for box in boxes]
         self._mean = mean = form.of_mean
@@ -125,7 +126,9 @@ class Slices:
                 values = sources[giver()].values(stretch)
             elif box.name in matrices:
                 if box not in self._flattened:
-                    self._flattened = _flattened(self._tensors[box.name], combined, device)
+                    self._flattened = _flattened(
+                        self._tensors[box.name], combined, device, self._flatten_
+                    )
                 values = self._flattened[box][stretch.part]
             else:
                 values = combined(stretch).cpu()
@@ -133,7 +136,9 @@ class Slices:
             if form.role(box) == "change":
                 coder = feedback if feedback and form.level.has_mean_residual else ErrorFeedback()
                 values, _ = coder.update(
-                    form.coding(stretch.size, box.dtype, CPU).drawn((self._record.round, "change")),
+                    form.coding(stretch.size, box.dtype, CPU).drawn(
+                        (self._record.round, "change"), has_zeros=self._has_zeros
+                    ),
                     padded(values, size),
                     slice(place, place + size),
                     frozen=[slice(None)] * (box.name in frozen),
@@ -186,7 +191,7 @@ class Slices:
                     residual.write(own, residual.read(own).zero_())
                 coder = feedback if feedback and has_gains else ErrorFeedback()
                 coding = form.coding(stretch.size, stretch.box.dtype, CPU)
-                coding = coding.drawn((self._record.round, "gradient"))
+                coding = coding.drawn((self._record.round, "gradient"), has_zeros=self._has_zeros)
                 values, _ = coder.update(coding, padded(values * scale, size), own)
             data += bytes_of(values)
         return frames.packed(file.stream, 0, memoryview(data))
@@ -222,6 +227,11 @@ class Slices:
             raise Damaged(f"no part of round {self._record.round} can be read")
         weighing = form.weigh(parts)
         return weighing, [source for part in weighing.parts if (source := sources[part.token])]
+
+    def _flatten_(self, matrix: Tensor) -> None:
+        still = (matrix == 0) & self._has_zeros
+        flatten_(matrix, self._form.keeps_norm)
+        matrix.masked_fill_(still, 0)
 
     def _to_flatten(self, stretches: Sequence[Stretch]) -> list[str]:
         """A frozen matrix takes the plain mean."""
@@ -294,7 +304,10 @@ def _in_order(first: Layout, record: Record, form: RoundFormat) -> dict[str, lis
 
 
 def _flattened(
-    boxes: Sequence[ShardBox], combined: Callable[[Stretch], Tensor], device: torch.device
+    boxes: Sequence[ShardBox],
+    combined: Callable[[Stretch], Tensor],
+    device: torch.device,
+    flatten: Callable[[Tensor], None],
 ) -> dict[ShardBox, Tensor]:
     """Flatten the spectrum of one matrix's mean, and return each of its boxes as a flat tensor."""
     matrix = torch.empty(boxes[0].whole, dtype=boxes[0].dtype, device=device)
@@ -304,9 +317,7 @@ def _flattened(
     }
     for box, view in views.items():
         view.copy_(torch.cat([*map(combined, stretches_of(box))]).view(box.shape))
-    still = matrix == 0
-    flatten_(matrix)
-    matrix.masked_fill_(still, 0)
+    flatten(matrix)
     return {box: view.reshape(-1).cpu() for box, view in views.items()}
 
 

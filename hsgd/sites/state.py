@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,14 @@ from hsgd.comm.store.tables import Tables
 from hsgd.rules.chain import Chain
 from hsgd.rules.spread import means_of_variances
 from hsgd.sites import tensor_io
-from hsgd.sites.format import RoundFormats, frozen_in, gradient_of, padded, stretches_of
+from hsgd.sites.format import (
+    RoundFormats,
+    frozen_in,
+    gradient_of,
+    has_zeros_in,
+    padded,
+    stretches_of,
+)
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.tensor_io import MOMENTUM, Item, ShardBox, in_rows, on_cpu
 
@@ -71,6 +78,11 @@ class SharedState:
         chain = None if fragment is None else self.chains[fragment]
         boxes = [box for own, _, box in self.held.values() if chain in (None, own)]
         return [*boxes, *self.buffers_with(fragment)]
+
+    def names_in(self, fragment: int, slots: Collection[int]) -> list[str]:
+        """Name the parameters of this fragment that have these slots."""
+        pairs = zip(self.chains[fragment].span.tensors, self.boxes[fragment], strict=True)
+        return [box.name for slot, box in pairs if slot in slots]
 
     def bytes_in(self, fragment: int | None) -> int:
         """Count the bytes that those boxes travel in."""
@@ -209,7 +221,7 @@ class SharedState:
                     frozen=[slice(0, stretch.size)] * (stretch.box.name in frozen),
                     room=functools.partial(torch.empty_like, mean),
                 )
-        chain.flush(record.round, is_flat=payload.is_flat, keeps_still=bool(record.run))
+        chain.flush(record.round, is_flat=payload.is_flat, has_zeros=has_zeros_in(record.parts))
         self._take_edits(payload)
         self.after_outer_step(fragment)
 

@@ -24,6 +24,8 @@ from hsgd.sites.tensor_io import Item
 
 #: However many sites there are, the leader fetches and checks parts that add up to no more.
 _CHEAP_BYTES = 2**15
+#: If a rank takes longer than this to code its share of a part, that is announced only in its turn.
+_SECONDS_FOR_RANKS = 2.0
 
 
 class Precedent:
@@ -112,12 +114,26 @@ class Transfer:
         self._drafted_by: list[str] = []
         self._drafting: Future[None] | None = None
         self._has_record = threading.Event()
+        self._round = round_
+        # What this site has announced while it sent its part ahead, if anything.
+        self._announced: Contribution | None = None
+
+    def send_ahead(self, last: Record | None, contribution: Contribution) -> None:
+        """Upload this rank's part while an earlier round is at work, whose ``last`` record it has.
+
+        The combiner can begin its draft meanwhile, if the part is announced. Local.
+        """
+        if not self._is_expected(last) or not drafts.is_combiners(last):
+            self.upload_here()
+            return
+        self._drafted_by = [documents.COMBINER]
+        own = functools.partial(self._announce_ahead, contribution, self._stream_here())
+        self._site.store.clock.together([self.upload_here, own])
 
     def run(self, step: int, last: Record | None, contribution: Contribution) -> Record | None:
         """Take part in the round after ``last``, as ``Member.exchange`` does. Collective."""
         payload, self._last, self._abstains = self.payload, last, contribution.abstains
-        is_due = contribution.kind == "change" and drafts.is_due_after(last)
-        if last is not None and is_due and any(e.token == self._site.token for e in last.parts):
+        if last is not None and contribution.kind == "change" and self._is_expected(last):
             self._drafted_by = [each.holder for each in last.slices]
         payload.hold(self._site.token, self.part.source)
         own = msgspec.structs.replace(contribution, aggregates=payload.form.aggregate is not None)
@@ -137,7 +153,10 @@ class Transfer:
 
     def upload(self) -> dict[str, Any]:
         on_all, is_announced = self._site.dispatch.on_all, False
-        if self._drafted_by and not self._abstains:
+        if self._announced is not None:
+            by_rank = on_all(self.upload_here)
+            is_announced = drafts.is_as_announced(self._own, self._announced)
+        elif self._drafted_by and not self._abstains:
             announce = functools.partial(self._announce, on_all(self._stream_here))
             jobs: list[Callable[[], Any]] = [lambda: on_all(self.upload_here), announce]
             by_rank, is_announced = self._site.store.clock.together(jobs)
@@ -180,10 +199,31 @@ class Transfer:
         """At the end, a user's aggregate needs the anchor, which only a site's ranks hold."""
         return not self.payload.form.is_coded and callable(self.payload.form.level.aggregate)
 
+    def _is_expected(self, last: Record | None) -> bool:
+        """Whether the round after this record has a draft that counts on this site."""
+        parts = last.parts if last is not None and drafts.is_due_after(last) else ()
+        return any(part.token == self._site.token for part in parts)
+
+    def _announce_ahead(self, contribution: Contribution, stream: Stream | None) -> None:
+        """The earlier round is using the ranks' connections, so their streams go by the store."""
+        site, store, began = self._site, self._site.store, self._site.store.clock.now()
+        key, streams = self.part.key.rpartition(".")[0] + ".{}.json", [stream] if stream else []
+        if site.rank:
+            store.write(key.format(site.rank), streams)
+            return
+        for rank in range(1, site.ranks):
+            while (theirs := store.read(key.format(rank), list[Stream])) is None:
+                if (waited := store.clock.now() - began) > _SECONDS_FOR_RANKS:
+                    return
+                store.pause(waited, 0.2)
+            streams += theirs
+        aggregates = self.payload.form.aggregate is not None
+        own = msgspec.structs.replace(contribution, streams=streams, aggregates=aggregates)
+        self._announced = own if drafts.announce(store, self._round, own) else None
+
     def _announce(self, streams: Sequence[Stream | None]) -> bool:
-        assert self._last is not None
         own = msgspec.structs.replace(self._own, streams=[*filter(None, streams)])
-        is_announced = drafts.announce(self._site.store, self._last, own)
+        is_announced = drafts.announce(self._site.store, self._round, own)
         if is_announced and self._site.settings.name in self._drafted_by:
             self._drafting = started(self._draft, "hsgd draft", daemon=True)[1]
         return is_announced

@@ -50,7 +50,7 @@ def with_buffers(group):
 def test_buffers_follow_their_rules(ranks):
     for rank, (copied, state) in enumerate(ranks(2, with_buffers)):
         assert copied == 5.0
-        assert (state["running_mean"], state["running_var"], state["phase"]) == ([3.0], [4.0], 3j)
+        assert (state["running_mean"], state["running_var"], state["phase"]) == ([3.0], [7.0], 3j)
         assert (state["num_batches_tracked"], state["flag"]) == (7, True)
         assert state["mask"] == [-torch.inf, torch.finfo().min, 3.0]
         assert state["frozen"] == state["cache"] == 4 * rank

@@ -21,7 +21,10 @@ LATER = RECORDED.index(SAVED_AT) + 1
 def assert_as_released(name, got, first=0):
     wanted = np.load(FOLDER / "trajectories.npz")[name][first:]
     limit = 1e-10 if CASES[name].dtype == torch.float64 else 1e-5
-    np.testing.assert_allclose(got, wanted, atol=limit, rtol=0)
+    # The release left the spread of the workers' means out of BatchNorm's variance.
+    (model := runs.new_model())[1].running_var.fill_(torch.nan)
+    others = ~np.isnan(runs.values_of(model))
+    np.testing.assert_allclose(np.array(got)[..., others], wanted[..., others], atol=limit, rtol=0)
 
 
 def from_the_start(group, name, transport):

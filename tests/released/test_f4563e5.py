@@ -25,6 +25,13 @@ def assert_close(got, wanted, limit=1e-9):
     np.testing.assert_allclose(np.array(got), wanted, atol=limit, rtol=0)
 
 
+def assert_trained_alike(got, wanted):
+    """The release left the spread of the workers' means out of BatchNorm's variance."""
+    (model := runs.new_model())[1].running_var.fill_(torch.nan)
+    others = ~np.isnan(runs.values_of(model.state_dict()))
+    assert_close(np.array(got)[..., others], wanted[..., others])
+
+
 def assert_mean(place, key):
     mean = hsgd.load_mean(place)
     assert mean.keys() == runs.new_model().state_dict().keys()
@@ -39,7 +46,7 @@ def unpacked(name, folder):
 @pytest.mark.parametrize("name", SITES)
 def test_sites_train_as_they_did(ranks, name, tmp_path):
     got = runs.on_sites(ranks, name, runs.sites_from_the_start, tmp_path)
-    assert_close(got, released(f"sites-{name}/start"))
+    assert_trained_alike(got, released(f"sites-{name}/start"))
 
 
 @pytest.mark.parametrize("name", SITES)
@@ -55,17 +62,17 @@ def test_sites_join_a_store_afresh_and_finish(ranks, name, state, until, tmp_pat
     store = unpacked(f"sites-{name}", tmp_path) / state
     wanted = released(f"sites-{name}/{state}/afresh")
     hsgd.Run(store).reopen()
-    assert_close(runs.on_sites(ranks, name, runs.sites_afresh, store, until), wanted)
-    assert_close(runs.values_of(hsgd.load_mean(store)), wanted[0, -1])
+    assert_trained_alike(runs.on_sites(ranks, name, runs.sites_afresh, store, until), wanted)
+    assert_trained_alike(runs.values_of(hsgd.load_mean(store)), wanted[0, -1])
 
 
 @pytest.mark.parametrize("name", SITES)
 def test_sites_resume_from_their_checkpoints(ranks, name, tmp_path):
     got = runs.on_sites(ranks, name, runs.sites_resumed, unpacked(f"sites-{name}", tmp_path))
     if name == "three":  # The release did not save the residual of the published mean.
-        assert_close(got, released("sites-three/resumed"))
+        assert_trained_alike(got, released("sites-three/resumed"))
     else:
-        assert_close(got, released(f"sites-{name}/start")[:, LATER])
+        assert_trained_alike(got, released(f"sites-{name}/start")[:, LATER])
 
 
 def test_a_stores_status_is_shown(tmp_path, capsys):
@@ -80,7 +87,7 @@ def test_a_stores_status_is_shown(tmp_path, capsys):
 @pytest.mark.parametrize("name", [each for each in JOBS if each != "auto"])
 def test_one_job_trains_as_it_did(ranks, name):
     got = ranks(JOBS[name].workers, runs.job_from_the_start, name)
-    assert_close(got, released(f"job-{name}/start"))
+    assert_trained_alike(got, released(f"job-{name}/start"))
 
 
 # Today's planner would soon choose other levels than the stored ones, and so another course.
@@ -109,7 +116,7 @@ def carried_on(group, name, folder, source):
 def test_one_job_carries_on(ranks, name, source, tmp_path):
     got = ranks(JOBS[name].workers, carried_on, name, unpacked(f"job-{name}", tmp_path), source)
     for each in zip(*got, strict=True):
-        assert_close(each, released(f"job-{name}/start")[:, LATER])
+        assert_trained_alike(each, released(f"job-{name}/start")[:, LATER])
 
 
 def planned_anew(group, folder):
@@ -135,7 +142,7 @@ def test_a_simulators_state_carries_on(tmp_path):
     sim, folder = runs.new_simulator("in_flight", seed=1), unpacked("job-in_flight", tmp_path)
     sim.load_state_dict(torch.load(folder / "simulator.pt", weights_only=True))
     unfinished = released("job-in_flight/start")[:, :-1]
-    assert_close(runs.simulate(sim, "in_flight", LAST), unfinished[:, LATER])
+    assert_trained_alike(runs.simulate(sim, "in_flight", LAST), unfinished[:, LATER])
 
 
 @pytest.mark.parametrize("task", ["classify", "mae", "forecast"])

@@ -41,7 +41,8 @@ def coded(values, messages=1):
     pieces = [slice(at, min(at + PIECE, size)) for at in range(0, size, PIECE)]
     coder = TwoBits(pieces, size, [(message,) for message in range(messages)])
     wire = torch.empty(messages, coder.bytes_for(size), dtype=torch.uint8)
-    return coder, coder.encode_change(rows, None, wire)
+    coder.encode_change(rows, None, wire)
+    return coder, wire
 
 
 def decoded(values, messages=1):
@@ -114,5 +115,5 @@ def test_a_run_may_change_between_codecs_with_and_without_a_residual(ranks):
 
 
 def test_there_is_no_residual_to_leave_in_the_model():
-    with pytest.raises(ValueError, match='"int2" leaves no residual'):
+    with pytest.raises(ValueError, match='unlike "int2"'):
         Level(1, compress="int2", residual_in_model=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from experiments.benchmarks.time_to_accuracy import clock, tuning
 from experiments.benchmarks.time_to_accuracy.through_store import Conditions, real_run
-from experiments.common.long_tasks import workload
+from experiments.common.long_tasks import BATCH, NARROW, workload
 from experiments.common.losses import simulated_losses
 from experiments.common.reporting import kept
 from experiments.common.tasks import LANGUAGE
@@ -98,11 +98,12 @@ class Contest:
 
     def timing(self, layout: Layout, rho: int) -> dict[str, Any]:
         """The language model's real run. With their ballast, all models are of one size."""
-        batch = layout.sites if layout.sites > 16 else None
+        setting = self.setting(LANGUAGE, layout)
+        if layout.sites > BATCH:  # Two cores can bear so many only briefly, and with less work.
+            setting = self.setting(NARROW, layout, batch=layout.sites)
+            return self.real(setting, layout, rho, max(self.steps // 4, 8))
         # On a quicker link, the levels settle sooner.
-        steps = self.steps if rho == RHOS[-1] else max(self.steps // 8, 8)
-        setting = self.setting(LANGUAGE, layout, batch=batch)
-        return self.real(setting, layout, rho, steps)
+        return self.real(setting, layout, rho, None if rho == RHOS[-1] else max(self.steps // 8, 8))
 
     def real(
         self, setting: Setting, layout: Layout, rho: int = RHOS[-1], steps: int | None = None

@@ -14,7 +14,7 @@ from experiments.benchmarks.time_to_accuracy import clock, race, tuning
 from experiments.benchmarks.time_to_accuracy.contest import RHOS, TARGET, Contest, Entry, Layout
 from experiments.common import plots
 from experiments.common.intervals import spread
-from experiments.common.long_tasks import workload
+from experiments.common.long_tasks import NARROW, workload
 from experiments.common.reporting import Target, kept, table, target_table
 from experiments.common.tasks import LANGUAGE
 from experiments.search.runs import curves_of, evaluated_at
@@ -24,8 +24,8 @@ TWO, EIGHT = Layout(2), Layout(8, combiner=True)
 #: With the most percent by which each may end above DDP.
 LAYOUTS = {TWO: 0.5, Layout(2, 2): 0.5, EIGHT: 2, Layout(8): 3}
 _MANY = Layout(32, combiner=True)
-#: The sequences in a step of each site, where that is fixed.
-_OWN_BATCH = 4
+#: The sequences in a step of each site, where that is fixed. Eight then have the usual batch.
+_OWN_BATCH = 2
 #: In plain steps, about how long a peer's real run is.
 _CHECKED_TIME = 500
 
@@ -151,12 +151,12 @@ def lengths(contest: Contest, _: Sequence[str]) -> list[str]:
 
 def many(contest: Contest, _: Sequence[str]) -> list[str]:
     """32 sites, and sites whose batches stay as they are while more of them join."""
-    cases = [(_MANY, 1), (EIGHT, _OWN_BATCH), (_MANY, _OWN_BATCH)]
-    gaps = [_gap(contest, contest.setting(LANGUAGE, e, batch=e.sites * n), e) for e, n in cases]
+    cases = [(_MANY, 1), (_MANY, _OWN_BATCH)]
+    gaps = [_gap(contest, contest.setting(NARROW, e, batch=e.sites * n), e) for e, n in cases]
     rows = [(layout, own, spread(gap)) for (layout, own), gap in zip(cases, gaps, strict=True)]
     alone = contest.ddp(contest.setting(LANGUAGE, TWO, batch=_OWN_BATCH, steps=4 * contest.steps))
     counts = [contest.steps * factor // 4 for factor in (1, 2, 4, 8)]
-    settings = [contest.setting(LANGUAGE, EIGHT, batch=8 * _OWN_BATCH, steps=n) for n in counts]
+    settings = [contest.setting(LANGUAGE, EIGHT, steps=n) for n in counts]
     ddp = _time_to_end_at(alone, [(s.steps, contest.ddp(s)) for s in settings])
     ours = _time_to_end_at(
         alone, [(e.times[-1], e) for e in (contest.ours(s, EIGHT) for s in settings)]

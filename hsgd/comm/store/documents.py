@@ -151,6 +151,7 @@ class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
         gradient: under drift correction, if it has taken steps.
         edits: the values of the parameters that its script has edited. Their mean over the parts
             that have them replaces the round's result.
+        has_zeros: it may have left values as they are, which the round must then not move.
     """
 
     site: Name
@@ -189,6 +190,7 @@ class Contribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
     passes: bool = False
     gradient: SentGradient | None = None
     edits: list[File] = []
+    has_zeros: bool = False
 
     @property
     def size(self) -> int:

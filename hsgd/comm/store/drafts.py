@@ -35,14 +35,35 @@ def files_in(part: Contribution) -> int:
     return max((-(-stream.size // stream.file_bytes) for stream in part.streams), default=0)
 
 
-def announce(store: Store, last: Record, contribution: Contribution) -> bool:
+def is_combiners(last: Record | None) -> bool:
+    """Whether the combiner alone drafts the next round, so that a site's rounds need not wait."""
+    return last is not None and is_due_after(last) and last.slices[0].holder == COMBINER
+
+
+def announce(store: Store, round_: int, contribution: Contribution) -> bool:
     """Tell the holders what this site is about to upload. False if it has announced another."""
-    return store.write_once(_key(last, contribution), contribution) == contribution
+    return store.write_once(_key(round_, contribution), contribution) == contribution
+
+
+def is_as_announced(contribution: Contribution, announced: Contribution) -> bool:
+    """Whether all that a draft depends on has stayed as it was, since the part was sent ahead."""
+    names = (
+        "abstains",
+        "weight",
+        "steps",
+        "samples",
+        "data",
+        "frozen",
+        "edits",
+        "gradient",
+        "has_zeros",
+    )
+    return all(getattr(contribution, name) == getattr(announced, name) for name in names)
 
 
 def announced(store: Store, last: Record, earlier: Contribution) -> Contribution | None:
     """Read what the job that had an ``earlier`` part in the last round has announced."""
-    found = store.read(_key(last, earlier), Contribution)
+    found = store.read(_key(next_round(last), earlier), Contribution)
     return found if found and found.token == earlier.token and found.streams else None
 
 
@@ -61,5 +82,5 @@ def holds(last: Record | None, parts: Sequence[Contribution], slices: Sequence[S
     return len(jobs) == len(parts) and jobs == [(part.site, part.token) for part in last.parts]
 
 
-def _key(last: Record, contribution: Contribution) -> str:
-    return f"{documents.folder('data', next_round(last))}/{contribution.site}.announced.json"
+def _key(round_: int, contribution: Contribution) -> str:
+    return f"{documents.folder('data', round_)}/{contribution.site}.announced.json"
