@@ -142,6 +142,12 @@ def hooks_of(optimizer: optim.Optimizer, call: str, when: str) -> dict[int, Any]
     return own[name] if name in own else own.setdefault(name, OrderedDict())
 
 
+def one_norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Each tensor's sum of magnitudes, in float32 or wider. One call launches few kernels."""
+    wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return [*torch._foreach_norm(tensors, 1, torch.float64 if wide else torch.float32)]
+
+
 def take_initial_step(scheduler: optim.lr_scheduler.LRScheduler) -> None:
     """Step a scheduler as its constructor does, which sets the first rate and scales nothing."""
     scheduler._initial_step()

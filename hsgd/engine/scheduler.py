@@ -209,6 +209,7 @@ class RoundScheduler:
         self._run_due(None)
         if intent is not None:
             intent.bounds.after_round(intent.edits.ignoring)
+            intent.edits.after_rounds()
         for observer in self.observers:
             observer.on_step()
 
@@ -354,7 +355,10 @@ class RoundScheduler:
         self._follow_membership()
         if self.has_ended or not (groups := self._due_after(self.clock)):
             return None
-        with self.precisely():
+        # A site of one worker has such an empty round after every step.
+        is_empty = self.hierarchy.workers == 1 and groups != self._everyone
+        is_empty = is_empty and all(level > groups[0].level for level in self._with_state)
+        with contextlib.nullcontext() if is_empty else self.precisely():
             if self.clock <= self.warmup_steps:
                 most = self._synchronize(Operation.ROUND, finished_after)
             else:

@@ -34,6 +34,7 @@ _HEADROOM = 1.35
 _OVER_A_BACKLOG, _FADING = 1.08, 0.997
 #: A run's first rounds are slow, since no site knows yet what to fetch ahead.
 _FIRST_ROUNDS = 6
+_SETTLED_AFTER, _PLANS_EVERY = 24, 4
 #: The overlap stays until it is too short by this factor, so that it seldom changes.
 _TOLERATED = 1.1
 #: Until a round has been timed, the prediction is given this much to spare.
@@ -146,6 +147,8 @@ class Retiming:
         self._busy = deque[float](maxlen=_TIMED_ROUNDS)
         self._backlogs, self._least_turn = deque[float](maxlen=3), 0.0
         self._interval, self._has_just_changed, self._has_combiner = 0, False, False
+        #: Whether a round has been heard after which all sites plan.
+        self.is_due = True
 
     def hear(self, report: Report) -> None:
         """Take in a round."""
@@ -155,7 +158,9 @@ class Retiming:
         self._backlogs.append(report.backlog_seconds * (report.round >= _FIRST_ROUNDS))
         lasting = _OVER_A_BACKLOG * min(self._backlogs)
         self._least_turn = lasting or _FADING * self._least_turn
-        self._steps += [report.step_seconds] * bool(report.step_seconds)
+        self._steps += [report.step_seconds] * bool(report.step_seconds and report.round)
+        # Planning takes as long as a small model's step, so a settled run plans less often.
+        self.is_due |= report.round < _SETTLED_AFTER or not report.round % _PLANS_EVERY
         # The round that was in flight at a change still tells of the old interval.
         self._interval = 0 if self._has_just_changed else report.interval or self._interval
         self._has_just_changed = False
@@ -177,7 +182,9 @@ class Retiming:
             slower = {"bandwidth": own.bandwidth / _UNTIMED_SLACK}
             slower["occupancy"] = 1 if is_small else own.occupancy
             return network.with_tier(-1, latency=own.latency * _UNTIMED_SLACK, **slower)
-        seen = sorted(self._seconds)[-2 if len(self._seconds) > 2 else -1]
+        # One round alone may have waited for a start, and a long period is slow to be corrected.
+        predicted = max(slow_link.flights(network, workload, last))
+        seen = sorted([*self._seconds, *[2 * predicted] * (len(self._seconds) == 1)])[-2]
         slack = _SLACK_OF_SMALL_PARTS if is_small else _SLACK_WITHOUT_PIPELINING
         busy = max(_HEADROOM * statistics.median(self._busy), self._least_turn)
         # Only a link whose speed is known can be trusted with the next round before this one ends.
@@ -196,7 +203,7 @@ class Retiming:
         self, network: Network, workload: Workload, current: Sequence[Level], longest: int
     ) -> list[Level] | None:
         """Return the levels to go on with, unless the ``current`` ones will do."""
-        last = current[-1]
+        last, self.is_due = current[-1], False
         assert isinstance(last.period, int)
         own, best = last.period // last.fragments, best_timing(network, workload, current, longest)
         # The sites' own periods may differ for a while, as when one has just joined.
@@ -208,7 +215,7 @@ class Retiming:
         is_good = cost <= _WORTH_NEW_TIMING * planner.predict(network, workload, best).cost
         chosen = kept if hides and is_good else best
         late, wanted = last.overlap_steps, chosen[-1].overlap_steps
-        fits = chosen[-1].period == last.period and wanted / _TOLERATED <= late <= 1.5 * wanted + 1
+        fits = chosen[-1].period == last.period and wanted / _TOLERATED <= late <= 1.25 * wanted + 1
         if fits and chosen[:-1] != current[:-1]:
             now, then = (
                 planner.predict(network, workload, [*e[:-1], last]) for e in (current, chosen)

@@ -253,6 +253,9 @@ class Autopilot(Observer):
         step_seconds = self._auto.step_seconds or self._retiming.step_seconds or self._step_seconds
         if not step_seconds:
             return
+        self._pace.restart(ignoring=1)
+        if not self._retiming.is_due:
+            return
         workload = replace(self._workload, step_seconds=step_seconds)
         current, network = self._run.hierarchy.levels, self.network
         if self._auto.step_seconds is None:  # Otherwise the run must repeat exactly.
@@ -261,7 +264,6 @@ class Autopilot(Observer):
             self._run.switch(across.own_levels(self._inside, levels))
             self.network = network
             self._record(f"a step takes {1e3 * step_seconds:.3g} ms, on {self._links()}")
-        self._pace.restart(ignoring=1)
 
     def _is_ours(self, hierarchy: Hierarchy) -> bool:
         """A checkpoint may have brought the levels of another network, or of a person."""

@@ -101,7 +101,7 @@ class Contest:
         setting = self.setting(LANGUAGE, layout)
         if layout.sites > BATCH:  # Two cores can bear so many only briefly, and with less work.
             setting = self.setting(NARROW, layout, batch=layout.sites)
-            return self.real(setting, layout, rho, max(self.steps // 4, 8))
+            return self.real(setting, layout, rho, max(self.steps // 8, 8))
         # On a quicker link, the levels settle sooner.
         return self.real(setting, layout, rho, None if rho == RHOS[-1] else max(self.steps // 8, 8))
 
@@ -110,7 +110,9 @@ class Contest:
     ) -> dict[str, Any]:
         trial = Trial(replace(setting, steps=steps or setting.steps), self.ddp(setting).trial.lr)
         # More sites need longer steps, so that two cores keep up.
-        step_seconds = self.conditions.step_seconds * max(layout.sites / 16, 1)
+        step_seconds = self.conditions.step_seconds * (
+            1 + (layout.sites > 4) + 3 * (layout.sites > 16)
+        )
         link = replace(
             self.conditions, rho=rho, combiner=layout.combiner, step_seconds=step_seconds
         )
