@@ -25,22 +25,21 @@ nav:
       - migrating.md
       - troubleshooting.md
       - glossary.md
-  - Training:
+  - One job:
       - multi-host.md
+      - planning.md
+      - options.md
+      - setups.md
+      - trainers.md
+      - checkpoints.md
+      - monitoring.md
+  - Across sites:
       - sites.md
       - stores.md
       - operating.md
       - clusters.md
       - security.md
-      - store-format.md
-      - options.md
-      - planning.md
       - power.md
-      - monitoring.md
-      - checkpoints.md
-      - setups.md
-      - trainers.md
-      - guarantees.md
   - Images with many channels:
       - train.md
       - data.md
@@ -50,8 +49,19 @@ nav:
       - divergence.md
       - theory.md
       - reproduction.md
+  - Benchmarks:
       - benchmarks.md
-  - Source:
-      - api.md
+      - benchmarks-accuracy.md
+      - benchmarks-rounds.md
+      - benchmarks-sites.md
+      - benchmarks-faults.md
+      - benchmarks-planner.md
+      - benchmarks-carbon.md
+      - benchmarks-dchag.md
+      - benchmarks-tools.md
+  - Specifications:
       - reference.md
+      - guarantees.md
+      - formats.md
+      - planner-model.md
       - architecture.md

@@ -142,3 +142,8 @@ def test_a_loader_starts_its_workers_inside_a_context(monkeypatch):
     _torch.around_starting_workers(lambda loader: contextlib.nullcontext(seen.append(loader)))
     iter(loader := torch.utils.data.DataLoader([1], num_workers=1))
     assert seen == [loader, "started"]
+
+
+def test_one_norms_are_taken_wide():
+    narrow = torch.full((4097,), -1.0, dtype=torch.bfloat16)
+    assert [each.item() for each in _torch.one_norms([narrow, torch.ones(0)])] == [4097, 0]

@@ -179,6 +179,8 @@ class GroupState:
 
     def forget(self) -> None:
         """Drop all state, since the user has replaced the weights that it belongs to."""
+        if self._is_shared and self.context.intent is not None:
+            return  # The next round takes them for an edit.
         if self._is_shared:
             warnings.warn(
                 "weights were loaded after this site had begun to train, so their difference from "

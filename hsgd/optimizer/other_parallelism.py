@@ -35,7 +35,7 @@ def check(optimizer: Optimizer, group: dist.ProcessGroup) -> None:
         message = (
             f"ZeroRedundancyOptimizer steps each parameter on one of its {len(ranks)} ranks, with "
             "that rank's gradient alone, and no DistributedDataParallel averages those gradients. "
-            "Give both the process_group of one site, or use the plain optimizer"
+            "Give both the process_group of one group of workers, or use the plain optimizer"
         )
         if workers <= ranks:
             raise ValueError(message)

@@ -21,6 +21,7 @@ from hsgd.planning.estimates import GradientEstimate
 from hsgd.planning.network import Model, Network
 from hsgd.planning.pace import Pace
 from hsgd.planning.probe import find_tiers
+from hsgd.planning.retiming import Retiming
 from hsgd.planning.workload import Workload
 from hsgd.replica.base import size_of
 from hsgd.replica.traits import traits_of
@@ -118,7 +119,7 @@ class Autopilot(Observer):
                 f"the network has {self._inside.workers} workers, not {run.hierarchy.workers}"
                 + ": with sites, Auto's network is that of this site's own" * (store is not None)
             )
-        self.network, self._retiming = self._inside, across.Retiming()
+        self.network, self._retiming = self._inside, Retiming()
         if store is not None:
             self._plan_for(store.sites)
         self._timed: set[int] = set()

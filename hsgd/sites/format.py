@@ -187,6 +187,7 @@ class RoundFormats:
 
     Attributes:
         is_compact: as in the run's description, once that is known.
+        has_aggregate: likewise. A reader's ``level`` lacks a user's, as that is code.
     """
 
     def __init__(
@@ -194,11 +195,13 @@ class RoundFormats:
     ) -> None:
         self._level, self._fragments, self._buffers = level, fragments, buffers
         self.is_compact, self._matrices, self._keeps_norm = False, set[str](), False
+        self.has_aggregate = level.aggregate is not None
         self._made: dict[int | None, RoundFormat] = {}
 
     def follow(self, run: RunSpec) -> None:
         """Take up what the run's founder has chosen."""
         self.is_compact, self._made = run.compact, {}
+        self.has_aggregate = run.rule.get("aggregate") is not None
         recipe = run.rule.get("flat_spectrum")
         self._keeps_norm = isinstance(recipe, dict) and recipe.get("keep_norm") is True
         # Under a codec with a residual, one job flattens only after the mean is coded again.

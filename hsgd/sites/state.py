@@ -202,7 +202,7 @@ class SharedState:
         """Find the variances that include the spread between the sites' means, with those means."""
         form = self.formats.of(fragment)
         boxes = {e.name: e for e in self.buffers_with(fragment) if form.rules[e.name] == "mean"}
-        pairs = means_of_variances(boxes if form.aggregate is None else ()).items()
+        pairs = means_of_variances(() if self.formats.has_aggregate else boxes).items()
         return {boxes[v]: boxes[m] for v, m in pairs if boxes[v].shape == boxes[m].shape}
 
     def replay(self, record: Record, payload: RankPayload) -> None:

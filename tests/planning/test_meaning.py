@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -151,6 +152,38 @@ def test_what_nobody_changes_stays_under_every_rule(ranks, codec, outer, tmp_pat
     for weights, seen, _ in *found[0], *found[1], *across_sites(tmp_path, 3, [level], "pruned"):
         assert not any(lost for lost, *_ in seen)
         assert_unused_rows_are_still(weights)
+
+
+def sharded_and_replicated(_, store):
+    """One site shards its model over two ranks, and the other has two workers."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    pairs, alone = [subgroup(0, 1), subgroup(2, 3)], [subgroup(0), subgroup(1)]
+    if (rank := dist.get_rank()) >= 4:
+        return None
+    (model := Tagger()).load_state_dict(first_weights())
+    if rank < 2:
+        fully_shard(model, mesh=DeviceMesh.from_group(pairs[0], "cpu"))
+    group, sites = [*alone, *pairs[1:] * 2][rank], hsgd.Sites(store, "ab"[rank // 2], quorum=2)
+    inner = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0)
+    with mock.patch("hsgd.sites.joining.survey", lambda _: (2, 1e5, 1e-5, None)):
+        optimizer = wrap(
+            group, inner, Auto(step_seconds=1e-3, longest=24), model=model, sites=sites
+        )
+    for step in range(60):
+        if step == 30 and rank:  # Only the second shard has the last row.
+            getattr(model.words.weight, "to_local", model.words.weight.detach)().data[-1] = 3.0
+        optimizer.zero_grad()
+        model(torch.tensor([1, 2, 7 - rank])).backward()
+        optimizer.step()
+    optimizer.finish()
+    optimizer.close()
+    return optimizer.hierarchy.levels[-1].compress, flat([model.words.weight])[-8:].tolist()
+
+
+def test_an_edit_in_one_shard_reaches_sites_that_shard_otherwise(ranks, tmp_path):
+    assert ranks(8, sharded_and_replicated, tmp_path)[:4] == [("int2", [3.0] * 8)] * 4
 
 
 def layers(*widths):

@@ -7,6 +7,7 @@ import pytest
 from hsgd import Level, Network, Workload
 from hsgd.comm.exchange import Report
 from hsgd.planning import across
+from hsgd.planning.retiming import Retiming
 
 WORKLOAD = Workload(step_seconds=0.07, parameters=2_500_000, tensors=(100_000,) * 25)
 
@@ -16,7 +17,7 @@ def timings(seconds, sites=2, fragments=2, workload=WORKLOAD, **more):
     last = Level(
         128, compress="int2", outer_optimizer="flat", overlap_steps=30, fragments=fragments
     )
-    retiming, levels, found = across.Retiming(), [Level(32), last], []
+    retiming, levels, found = Retiming(), [Level(32), last], []
     predicted = across.through_store(Network.regular([1], [1e9]), sites, 240_000, 0.02)
     for round_, own in enumerate(seconds):
         interval = levels[-1].period // fragments
@@ -44,8 +45,9 @@ def turn_and_overlap(**figures):
     return 0.07 * last.period / 4, 0.07 * last.overlap_steps
 
 
-def test_two_sites_send_a_fragment_while_the_last_comes_down():
-    turn, overlap = turn_and_overlap()
+@pytest.mark.parametrize("case", [{}, {"sites": 8, "has_combiner": True}])
+def test_two_sites_or_a_combiners_send_a_fragment_while_the_last_comes_down(case):
+    turn, overlap = turn_and_overlap(**case)
     assert 1.3 < turn < 1.6 and 2.1 < overlap < 2.8
 
 

@@ -247,7 +247,7 @@ def zero_over_all(group):
 
 
 def test_zero_over_all_workers_is_refused(ranks):
-    assert all("one site" in str(error) for error in ranks(2, zero_over_all))
+    assert all("one group" in str(error) for error in ranks(2, zero_over_all))
 
 
 def zero_inside_sites(_, directory):

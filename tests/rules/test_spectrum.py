@@ -81,3 +81,11 @@ def test_a_solver_that_fails_is_tried_again_in_float64(failure, monkeypatch):
     with pytest.raises(RuntimeError, match=r"converge|not finite"):
         flatten_(values)
     assert torch.equal(values, matrix())
+
+
+def test_a_change_of_low_rank_can_keep_its_norm():
+    u, _, v = torch.linalg.svd(matrix().double(), full_matrices=False)
+    values = torch.tensor([9.0, *[1.0] * 11], dtype=torch.float64)
+    flatten_(flat := u * values @ v, keep_norm=True)
+    assert flat.norm() == pytest.approx(values.norm())
+    torch.testing.assert_close(flat, values.square().mean().sqrt() * u @ v, rtol=0, atol=1e-3)

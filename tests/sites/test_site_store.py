@@ -72,7 +72,7 @@ def with_a_short_entry(monkeypatch, site):
     stream = OwnPart.stream
 
     def spoiled(self, *given):
-        if f"/{site}." in self._key:
+        if f"/{site}." in self.key:
             first, *others = self._sent
             self._sent = [msgspec.structs.replace(first, stop=first.start + 64), *others]
         return stream(self, *given)
@@ -84,7 +84,7 @@ def with_nan(monkeypatch, site):
     write = OwnPart.write
 
     def spoiled(self, box, values):
-        is_spoilt = f"/{site}." in self._key and box.name == "0.weight"
+        is_spoilt = f"/{site}." in self.key and box.name == "0.weight"
         write(self, box, torch.full_like(values, 255) if is_spoilt else values)
 
     monkeypatch.setattr(OwnPart, "write", spoiled)

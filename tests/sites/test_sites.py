@@ -329,7 +329,11 @@ def test_the_automatic_mode_follows_the_founders_rule(tmp_path, monkeypatch):
     ]
     slow, fast = at_once(*(lambda at=at: run(at, optimizers[at]) for at in range(2)))
     assert slow.compress and fast.compress == slow.compress and slow.overlap_steps
-    assert fast.outer_optimizer == slow.outer_optimizer == hsgd.FlatSpectrum(momentum=0.7)
+    assert (
+        fast.outer_optimizer
+        == slow.outer_optimizer
+        == hsgd.FlatSpectrum(momentum=0.7, keep_norm=True)
+    )
     assert fast.scale_inner and slow.scale_inner
     assert torch.equal(*map(values, models))
     inputs, targets = map(torch.cat, zip(*(batch(0, step) for step in range(99, 160)), strict=True))

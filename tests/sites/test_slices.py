@@ -312,9 +312,9 @@ def test_each_matrix_is_flattened_once_unless_that_would_overload_a_link(
 ):
     calls, models = Counter(), [stack() for _ in range(count)]
 
-    def counted(where, matrix):
+    def counted(where, *given):
         calls[where] += 1
-        flatten_(matrix)
+        flatten_(*given)
 
     for where in "sites.slices", "rules.transforms":
         monkeypatch.setattr(f"hsgd.{where}.flatten_", functools.partial(counted, where))

@@ -1,4 +1,4 @@
-"""The store's format: its keys, and the JSON documents under them. See docs/store-format.md."""
+"""The store's format: its keys, and the JSON documents under them. See docs/formats.md."""
 
 from __future__ import annotations
 
