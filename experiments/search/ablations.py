@@ -105,7 +105,7 @@ def trials_of(steps: int) -> dict[str, Trial]:
             rule = replace(rule_among(sites), period=period, overlap=overlap)
             found[name] = Trial(Setting(NARROW, sites, steps=length), lr, rule)
     for name, own in ON_DENOISING.items():
-        rule = replace(rule_among(8), **{"period": 96, "overlap": 23} | own)
+        rule = replace(replace(rule_among(8), period=96, overlap=23), **own)
         setting = Setting(DENOISING, 8, steps=steps)
         found[f"denoising: {name}"] = Trial(setting, LONG_TASKS[DENOISING].lr, rule)
     return found

@@ -86,6 +86,7 @@ def orthogonalised(matrices: Tensor, steep: int, gentle: int = 0) -> Tensor:
 
 def flattened(matrices: Tensor, keep_norm: Tensor) -> Tensor:
     """As hsgd's. ``keep_norm`` may lie anywhere from 0 to 1."""
-    flat = nn.functional.normalize(orthogonalised(matrices, steep=4, gentle=2), dim=(-2, -1))
+    flat = orthogonalised(matrices, steep=4, gentle=2)
+    flat = nn.functional.normalize(flat.flatten(-2), dim=-1).reshape_as(flat)
     fit, norm = (flat * matrices).sum((-2, -1), True), matrices.norm(dim=(-2, -1), keepdim=True)
     return flat * fit.lerp(norm, keep_norm.unsqueeze(-1))
