@@ -139,7 +139,7 @@ class RoundScheduler:
         self.prepare("step()")
         if (intent := self._intent) is not None:
             intent.edits.before_step()
-            if self.will_move():
+            if self._may_overshoot():
                 intent.bounds.before_step()
 
     def begin(self) -> None:
@@ -197,6 +197,13 @@ class RoundScheduler:
         step = self.clock + 1
         lands = self.state is not None and bool(self.state.lands_by(step))
         return lands or step <= self.warmup_steps or bool(self._due_after(step))
+
+    def _may_overshoot(self) -> bool:
+        """Whether that round has rules. A plain mean stays among the workers' values."""
+        step = self.clock + 1
+        top = max((group.level for group in self._due_after(step)), default=-1)
+        lands = self.state is not None and bool(self.state.lands_by(step))
+        return lands or any(level <= top for level in self._with_state)
 
     def after_step(self) -> None:
         """Count an inner step, and land and hold the rounds that are due after it."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hsgd._torch import hooks_of, local_tensor
 from hsgd.replica.base import Replicas
+from hsgd.replica.edits import with_gradients
 from hsgd.replica.learners import is_stock
 from hsgd.replica.several import members_of
 from hsgd.replica.weak_hook import WeakHook
@@ -48,14 +49,15 @@ class Bounds:
         members = members_of(self._replicas.learners()[0].optimizer)
         hooks = (hook for own in members for hook in hooks_of(own, "step", "post").values())
         may_clamp = not all([*map(is_stock, members), *(isinstance(e, WeakHook) for e in hooks)])
-        self._before = self._ends() if may_clamp else {}
+        stepped = with_gradients(self._replicas.synced.enrolled) if may_clamp else set()
+        self._before = self._ends(stepped and stepped | self.slots())
 
     @torch.no_grad()
     def after_step(self) -> None:
         """Find the bounds, before the round."""
         before, self._before, self._in_force = self._before, {}, {}
         enrolled = self._replicas.synced.enrolled
-        for end, now in self._ends().items() if before else ():
+        for end, now in self._ends({slot for slot, _ in before}).items():
             if now < self._seen.get(end, -math.inf):
                 del self._seen[end]
             if end not in self._seen and now in (0, before.get(end)):
@@ -68,7 +70,7 @@ class Bounds:
         """Take back what the round has moved past them, inside ``with writing()``."""
         in_force, self._in_force = self._in_force, {}
         enrolled = self._replicas.synced.enrolled
-        ends = self._ends() if in_force else {}
+        ends = self._ends({slot for slot, _ in in_force})
         if broken := [end for end, bound in in_force.items() if ends.get(end, bound) < bound]:
             self._held_back.update(broken)
             with writing():
@@ -77,10 +79,13 @@ class Bounds:
                     values.clamp_(min=bound) if side > 0 else values.clamp_(max=bound)
 
     @torch.no_grad()
-    def _ends(self) -> dict[End, float]:
-        tensors = dict(enumerate(map(local_tensor, self._replicas.synced.enrolled)))
+    def _ends(self, slots: Collection[int]) -> dict[End, float]:
+        if not slots:
+            return {}
+        enrolled, device = self._replicas.synced.enrolled, self._replicas.device
+        tensors = {slot: local_tensor(enrolled[slot]) for slot in slots if slot < len(enrolled)}
         ranges = {
-            slot: torch.stack(values.aminmax()).to(self._replicas.device)
+            slot: torch.stack(values.aminmax()).to(device)
             for slot, values in tensors.items()
             if values.numel() and not values.is_complex()
         }

@@ -40,7 +40,7 @@ class Edits:
     def before_step(self) -> None:
         """Look at the parameters that the step will change. The others can wait for a round."""
         tensors = self._replicas.synced.enrolled
-        self._stepped, self._versions = _with_gradients(tensors), [*map(version_of, tensors)]
+        self._stepped, self._versions = with_gradients(tensors), [*map(version_of, tensors)]
         self._look(self._stepped, _FADING)
         self._is_paused = True
 
@@ -49,7 +49,7 @@ class Edits:
         tensors, self._is_paused = self._replicas.synced.enrolled, False
         versions = enumerate(zip(map(version_of, tensors), self._versions, strict=False))
         written = {slot for slot, (now, before) in versions if now != before}
-        self._just_noted = self._stepped | _with_gradients(tensors) | written
+        self._just_noted = self._stepped | with_gradients(tensors) | written
         self._note(self._just_noted)
 
     def after_rounds(self) -> None:
@@ -105,7 +105,7 @@ class Edits:
             self._is_new = self._recent > 0
 
 
-def _with_gradients(tensors: list[Tensor]) -> set[int]:
+def with_gradients(tensors: list[Tensor]) -> set[int]:
     """If none shows a gradient, as before a closure has run, any may get one."""
     found = {slot for slot, tensor in enumerate(tensors) if tensor.grad is not None}
     return found or set(range(len(tensors)))

@@ -100,6 +100,10 @@ def test_sharded_models_resume_bit_for_bit_and_export_whole(ranks, tmp_path):
     ):
         assert all(torch.equal(each, own) for each in results)
     mean = sum(weight * each for weight, each in enumerate(expected[::2], 1)) / 10
+    # BatchNorm's variances gain the spread of the workers' means.
+    means, variances = slice(30, 35), slice(35, 40)
+    for weight, each in enumerate(expected[::2], 1):
+        mean[variances] += weight / 10 * (each - mean)[means] ** 2
     torch.testing.assert_close(flat(hsgd.load_mean(tmp_path).values()), mean)
 
 

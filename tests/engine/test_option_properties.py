@@ -124,7 +124,8 @@ def test_narrow_dtypes_follow_numpy_to_their_rounding(ranks, last, dtype, roundi
 def test_finish_follows_the_schedule_with_empty_steps(ranks, case, data):
     tree, weights, options = case
     # What a finished group has left of its compression errors is not defined to the last digit.
-    options = [each | {"compress": None, "residual_in_model": False} for each in options]
+    exact = {"compress": None, "residual_in_model": False, "mean_residual": False}
+    options = [each | exact for each in options]
     counts = [data.draw(st.integers(1, STEPS)) for _ in weights]
     results = ranks(len(weights), with_buffer, levels_with(tree, options), weights, 0, None, counts)
     wanted = expected(tree, weights, options, counts=counts, buffer=True)
