@@ -21,6 +21,7 @@ from hsgd import HSGD, Level
 from hsgd.cli import devices
 from hsgd.cli.ranks import from_all
 from hsgd.rules.codecs import CODECS, Coder
+from hsgd.rules.signs import Signs
 from hsgd.rules.two_bits import TwoBits
 from hsgd.schedule.numbers import PIECE
 
@@ -102,7 +103,9 @@ def time_codec(setting: Setting, device: torch.device, name: str, decodes: bool)
 
 def _coder(name: str, size: int) -> Coder:
     pieces = [slice(at, min(at + PIECE, size)) for at in range(0, size, PIECE)]
-    return TwoBits(pieces, size, draws=[(0,)]) if name == "int2" else CODECS[name]
+    if name == "int2":
+        return TwoBits(pieces, size, draws=[(0,)])
+    return Signs() if name == "sign" else CODECS[name]
 
 
 def time_outer_step(setting: Setting, device: torch.device, outer_optimizer: Any) -> float:
