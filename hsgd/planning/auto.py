@@ -231,8 +231,6 @@ class Autopilot(Observer):
         self._peak_rate = max(self._peak_rate, rate)
         self._step_seconds = self._auto.step_seconds or _smoothed(self._step_seconds, step_seconds)
         if self._store is not None:
-            if self._auto.network is None and self._inside.workers > 1:
-                self._follow_inner_links(hierarchy.levels, round_times)
             self._retime()
             return
         fits = self._is_ours(hierarchy)
@@ -303,15 +301,6 @@ class Autopilot(Observer):
                 seconds = _smoothed(self.network.round_seconds(*timed), seconds)
             self._timed.add(at)
             self.network = self.network.explaining(*timed, seconds, self._most_latency[at])
-
-    def _follow_inner_links(self, levels: Sequence[Level], measured: list[float]) -> None:
-        """Across sites, correct the speeds inside this one. The records time the last level."""
-        depth, sites = len(self._inside.tiers), self.network.children[-1]
-        if len(levels) == depth + 1 and any(measured[:depth]):
-            self.network = self._inside
-            self._follow_links(levels[:depth], measured[:depth])
-            self._inside = self.network
-            self._plan_for(sites)
 
     def _decide(self, workload: Workload, current: Sequence[Level] | None) -> None:
         network, longest = self.network, self._auto.longest

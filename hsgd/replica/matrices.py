@@ -70,8 +70,15 @@ class _Branch(NamedTuple):
 
 def _branches_of(module: nn.Module) -> list[_Branch]:
     children = module.named_children()
-    found = (_Branch(name, child, [w for w, _ in _layers(child)]) for name, child in children)
+    found = (_Branch(name, child, _first_weights(child)) for name, child in children)
     return [branch for branch in found if branch.weights]
+
+
+def _first_weights(module: nn.Module) -> list[Tensor]:
+    """A layer's further matrices, such as low-rank factors, do not tell its widths."""
+    weights = {id(weight) for weight, _ in _layers(module)}
+    own = ([w for w in e.parameters(recurse=False) if id(w) in weights] for e in module.modules())
+    return [found[0] for found in own if found]
 
 
 def _ends_of(branches: Sequence[_Branch], has_input: bool) -> Iterator[Tensor]:

@@ -206,6 +206,16 @@ def test_no_head_is_taken_for_a_hidden_matrix(parts, hidden):
     assert [names[id(each)] for each in hidden_matrices(model, [])] == hidden
 
 
+def test_a_layers_further_matrices_do_not_make_blocks_into_heads():
+    blocks = nn.Sequential(layers(16, 32, 16), layers(16, 32, 16))
+    for block in blocks:
+        block[1].weight_factor = nn.Parameter(torch.ones(5, 2))
+    model = nn.Sequential(layers(4, 16), blocks, layers(16, 3))
+    assert [*map(id, hidden_matrices(model, []))] == [
+        id(each) for each in blocks.parameters() if each.dim() == 2
+    ]
+
+
 def test_heads_are_found_by_their_shapes_without_a_model():
     weights = [torch.ones(shape) for shape in ((16, 4), (16, 16), (3, 16), (1, 16))]
     assert [each.shape for each in hidden_matrices(None, weights)] == [(16, 16)]
