@@ -9,12 +9,12 @@ import gc
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from itertools import compress
 
 from torch import nn
 from torch.optim import Optimizer
 
 from hsgd._torch import buffers_of
+from hsgd.optimizer.live import instances_of
 from hsgd.replica.buffers import BufferRule
 from hsgd.replica.several import parameters_of
 
@@ -78,11 +78,7 @@ def description_of(average: nn.Module) -> str:
 
 
 def _live_modules(is_wanted: Callable[[type], bool] = bool) -> list[nn.Module]:
-    """There are millions of objects, so no line of Python runs for each."""
-    kinds = [*map(type, objects := gc.get_objects())]
-    wanted = {kind for kind in set(kinds) if issubclass(kind, nn.Module) and is_wanted(kind)}
-    modules = compress(objects, map(wanted.__contains__, kinds))
-    return [module for module in modules if "_modules" in vars(module)]
+    return [each for each in instances_of(nn.Module, is_wanted) if "_modules" in vars(each)]
 
 
 def _holders(modules: list[nn.Module], places: Mapping[int, int]) -> list[nn.Module]:

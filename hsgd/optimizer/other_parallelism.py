@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import warnings
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hsgd.engine.observers import Observer
+from hsgd.optimizer.live import instances_of
 from hsgd.replica.several import is_zero, members_of, parameters_of
 
 
@@ -68,12 +68,11 @@ def _ddp_groups(optimizer: Optimizer) -> list[dist.ProcessGroup]:
     """Return the group of each live DDP wrapper that has some of the optimizer's parameters."""
     # Nothing leads from a parameter to the DDP that wraps it, and users often pass the bare
     # model or none, so we look among the live DDP objects.
-    kinds = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
     ours = set(parameters_of(optimizer))
     return [
         ddp.process_group
-        for ddp in gc.get_referrers(*kinds)
-        if type(ddp) in kinds and hasattr(ddp, "reducer") and not ours.isdisjoint(ddp.parameters())
+        for ddp in instances_of(DistributedDataParallel)
+        if hasattr(ddp, "reducer") and not ours.isdisjoint(ddp.parameters())
     ]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import gc
 import statistics
 import warnings
 import weakref
@@ -18,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from hsgd._torch import take_initial_step
 from hsgd.engine.engine import Engine
 from hsgd.engine.observers import Observer
+from hsgd.optimizer.live import instances_of
 from hsgd.replica.several import members_of
 
 #: These compute the rate from their count alone, and so can be set to any step at once.
@@ -142,9 +142,8 @@ class Schedulers(Observer):
         ours = {id(group) for each in members_of(self._run.inner) for group in each.param_groups}
         found = [
             each
-            for each in gc.get_objects()
-            if LRScheduler in type(each).__mro__
-            and not isinstance(each, lr_scheduler.ReduceLROnPlateau)
+            for each in instances_of(LRScheduler)
+            if not isinstance(each, lr_scheduler.ReduceLROnPlateau)
             and isinstance(optimizer := getattr(each, "optimizer", None), Optimizer)
             and any(id(group) in ours for group in optimizer.param_groups)
         ]
