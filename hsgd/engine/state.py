@@ -97,10 +97,7 @@ class RuleState:
         return sorted({chain.outer.name for chain in self.chains() if chain.outer})
 
     def retime(self, hierarchy: Hierarchy, step: int) -> None:
-        """Follow levels that differ in nothing that shapes the state.
-
-        A round in flight goes on, until the next is due at the latest.
-        """
+        """Follow levels that differ in nothing that shapes the state. Rounds in flight go on."""
         retimed = {group: state.retimed(hierarchy) for group, state in self.groups.items()}
         computed = [name for name, option in OPTIONS.items() if option.run_wide]
         for group, state in retimed.items():
@@ -110,11 +107,22 @@ class RuleState:
                 for fragment in state.fragments:
                     fragment.recode(state.level)
         renamed = ((retimed[group].group, flights) for group, flights in self.in_flight.items())
-        self.in_flight = {
-            group: [InFlight(min(e.lands_after, step + group.interval), e.wait) for e in flights]
-            for group, flights in renamed
-        }
+        self.in_flight = {group: self._kept(group, own, hierarchy, step) for group, own in renamed}
         self.hierarchy, self.groups = hierarchy, {state.group: state for state in retimed.values()}
+
+    def _kept(
+        self, group: Group, flights: list[InFlight], hierarchy: Hierarchy, step: int
+    ) -> list[InFlight]:
+        """Bring landings forward only as far as the new levels need, since an early one waits."""
+        latest = [step + group.interval] * len(flights)
+        # Across sites the fragments keep their order, so a round may stay until its next turn.
+        if self.context.is_elastic(hierarchy, group.level) and hierarchy.is_pipelined:
+            next_lands = step + group.interval + hierarchy.levels[-1].overlap_steps
+            turns = range(group.fragments - len(flights) + 1, group.fragments + 1)
+            latest = [min(step + count * group.interval, next_lands) for count in turns]
+        return [
+            InFlight(min(e.lands_after, at), e.wait) for e, at in zip(flights, latest, strict=True)
+        ]
 
     def grow(self, step: int, count: int | None = None) -> None:
         """Make fragments of the parameters that have been given slots, up to ``count``."""

@@ -203,3 +203,23 @@ def test_a_site_that_joins_ends_its_first_turn_with_the_others(tmp_path):
     late = Site(tmp_path, "b", levels)
     assert in_step([first, late], 14) == [20 + (20 + 12) / 2 + 2] * 2 and late.steps == 42
     assert [part["turn_steps"] for part in records(tmp_path)[1]["parts"]] == [20, 12]
+
+
+@pytest.mark.parametrize(
+    ("new", "landings"),
+    [
+        (Level(8, fragments=4, overlap_steps=4), [7, 9, 11]),
+        (Level(8, fragments=4, overlap_steps=2), [7, 9, 10]),
+        (Level(4, fragments=4, overlap_steps=3), [7, 9, 10]),
+        (Level(8, fragments=4, overlap_steps=1), [7, 8, 8]),
+    ],
+)
+def test_new_timing_lands_rounds_in_flight_no_sooner_than_it_must(tmp_path, new, landings):
+    def run(site):
+        site.push(6)
+        site.optimizer.set_levels([new])
+        (flights,) = site.optimizer.run.state.in_flight.values()
+        return [flight.lands_after for flight in flights], site.finish(18)
+
+    sites = [Counting(tmp_path, name, quorum=2) for name in "ab"]
+    assert at_once(*(functools.partial(run, site) for site in sites)) == [(landings, [24] * 4)] * 2

@@ -113,7 +113,9 @@ def _train(
     (hub.folder / f"ready{worker}").touch()
     while len([*hub.folder.glob("ready*")]) < setting.workers:
         time.sleep(0.05)
+    stepping: list[float] = []
     stepped: list[float] = []
+    inner[0].register_step_pre_hook(lambda *_: stepping.append(time.monotonic()))
     inner[-1].register_step_post_hook(lambda *_: stepped.append(time.monotonic()))
     held, began_at = Counter[str](), time.monotonic()
     plans, due = dict[str, Any](), began_at
@@ -121,8 +123,10 @@ def _train(
         optimizer.zero_grad()
         model(tuple(t[worker] for t in by_worker(next(work.batches), setting.workers))).backward()
         time.sleep(max((due := due + conditions.step_seconds) - time.monotonic(), 0))
+        called_at = time.monotonic()
         optimizer.step()
-        due += time.monotonic() - stepped[-1]  # The step's length covers the inner update.
+        # The step's length covers the inner update. All that hsgd does around that comes on top.
+        due += time.monotonic() - called_at - (stepped[-1] - stepping[-1] if stepped else 0)
         scheduler.step()
         held[key := repr(optimizer.hierarchy.levels)] += 1
         plans[key] = plans.get(key) or optimizer.hierarchy.as_json()
