@@ -10,7 +10,7 @@ from typing import Any
 
 from experiments.common.fleet import Fleet
 from experiments.common.pretraining import Run, Site, train
-from hsgd.comm.store.documents import record_key
+from hsgd.comm.store.naming import record_key
 
 LEAVER, VICTIM, LATECOMER = "oslo", "lima", "pune"
 EQUAL = dict.fromkeys((LEAVER, VICTIM, LATECOMER), Site(8))

@@ -54,7 +54,7 @@ def is_requeued(flags: Namespace) -> bool:
     """Whether ``--out`` holds this very site's log, of a run that the store still has."""
     if flags.store is None or flags.out is None:
         return False
-    from hsgd.comm.store.documents import RUN
+    from hsgd.comm.store.naming import RUN
 
     try:
         with (flags.out / LOG_NAME).open("rb") as log:

@@ -22,4 +22,5 @@ def instances_of(base: type[T], is_wanted: Callable[[type], bool] = bool) -> lis
 
 
 def _family(base: type) -> list[type]:
-    return [base, *(kind for child in type.__subclasses__(base) for kind in _family(child))]
+    children: list[type] = type.__subclasses__(base)
+    return [base, *(kind for child in children for kind in _family(child))]

@@ -26,7 +26,10 @@ class Reminder(Observer):
 
     def on_step(self) -> None:
         engine = self._engine()
-        _due.discard(self) if engine is None or engine.at_common_point else _due.add(self)
+        if engine is None or engine.at_common_point:
+            _due.discard(self)
+        else:
+            _due.add(self)
 
     def on_mean(self) -> None:
         _due.discard(self)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import RunSpec
 from hsgd.comm.store.history import History, read_record
@@ -97,7 +97,7 @@ def whole_run(
     published, evaluations = stored.read_all(store, run.id, sites)
     if orders is None:
         history = History(store, run)
-        orders = past_orders(history, history.newest()) if store.keys(documents.ORDERS) else []
+        orders = past_orders(history, history.newest()) if store.keys(naming.ORDERS) else []
     rewinds = [Rewind(e.round, e.to or 0) for e in orders if e.verb == "rewind" and e.round]
     rows = {site: each.rows for site, each in published.items()}
     about = {site: each.about for site, each in published.items()}
@@ -136,7 +136,7 @@ def _is_reached(store: Store, run: RunSpec, round_: int) -> bool:
     """A record that has been removed lies before some snapshot."""
     if round_ == 0 or read_record(store, round_ - 1, run.id) is not None:
         return True
-    return any((documents.round_of(key) or 0) >= round_ for key in store.keys(documents.SNAPSHOTS))
+    return any((naming.round_of(key) or 0) >= round_ for key in store.keys(naming.SNAPSHOTS))
 
 
 def _newest_evaluations(store: Store, folder: str, taken: list[int]) -> Evaluations | None:

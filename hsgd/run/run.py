@@ -143,7 +143,7 @@ class Run:
 
     def release(self, round: int) -> None:
         """Undo ``keep``. The sites remove the round's files with their next snapshots."""
-        from hsgd.comm.store.documents import snapshot_key
+        from hsgd.comm.store.naming import snapshot_key
 
         history = self._current()
         if round not in (index := history.snapshot_index()).pins:

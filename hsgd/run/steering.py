@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, timezone
 
-from hsgd.comm.store import documents, orders
+from hsgd.comm.store import naming, orders
 from hsgd.comm.store.documents import Order, Record, control_after
 from hsgd.comm.store.history import History
 from hsgd.errors import SyncError
@@ -19,7 +19,7 @@ def give(order: Order, history: History, watcher: Watcher) -> None:
     """Write an order, and also the record that takes it, unless a site's next round will."""
     store, last = history.store, watcher.newest()
     number, began = control_after(last).orders, store.clock.now()
-    while store.claim(documents.order_key(number), order) != order:
+    while store.claim(naming.order_key(number), order) != order:
         number += 1
     is_urgent = order.verb in ("rewind", "quorum")
     # The sites may be quicker to write each record, but then theirs takes the order.

@@ -15,7 +15,7 @@ import msgspec
 from torch import Tensor
 
 from hsgd._torch import corner_of
-from hsgd.comm.store import documents
+from hsgd.comm.store import naming
 from hsgd.comm.store.documents import Copy, File, Record, next_round
 from hsgd.comm.store.presence import PeerTable
 from hsgd.errors import SyncError
@@ -44,7 +44,7 @@ class Copies:
     ) -> None:
         """Do as ``ElasticExchange.average``, with the sites of the ``last`` round. Collective."""
         site, forms = self._site, [(*each.shape, each.dtype) for each in tensors.values()]
-        folder = documents.folder("data", next_round(last))
+        folder = naming.folder("data", next_round(last))
         self._calls[name := f"{folder}/copy-{zlib.crc32(repr(forms).encode()):x}"] += 1
         name = f"{name}-{self._calls[name]}"
         boxes = {

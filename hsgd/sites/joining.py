@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from hsgd.comm.store import documents, history
+from hsgd.comm.store import documents, history, naming
 from hsgd.comm.store.closing import Terms
 from hsgd.comm.store.documents import Beginning, File, Heartbeat, RunSpec, Snapshot, TensorFacts
 from hsgd.comm.store.member import Member
@@ -55,10 +55,10 @@ def survey(site: Site) -> tuple[int, float, float, Rule | None]:
                 len({site.settings.name, *(s for s, e in beats if e.state != "left")}), run.quorum
             )
         store.clock.sleep(min(site.settings.grace.total_seconds() / 4, _SECONDS_FOR_ARRIVALS))
-        return len(store.keys(documents.ARRIVALS))
+        return len(store.keys(naming.ARRIVALS))
 
     def measure() -> tuple[int, float, float, Rule | None]:
-        store.put(f"{documents.ARRIVALS}/{site.settings.name}.json", b"{}")
+        store.put(f"{naming.ARRIVALS}/{site.settings.name}.json", b"{}")
         round_trip = min(seconds(1), seconds(1))
         wire = seconds(_PROBE_BYTES // 16)
         if wire < 8 * round_trip:  # That was too short to judge by.
@@ -76,7 +76,7 @@ def survey(site: Site) -> tuple[int, float, float, Rule | None]:
 def agree_on_plan(site: Site, own: Rule) -> Rule:
     """Return the rule of the first site that has planned one, so that all found the same run."""
     with site.leaving_on_error(0):
-        return site.dispatch.run(0, lambda: site.store.claim(documents.PLAN, own), Rule)
+        return site.dispatch.run(0, lambda: site.store.claim(naming.PLAN, own), Rule)
 
 
 def shared_state(
@@ -151,7 +151,7 @@ class Arrival:
                 run = msgspec.structs.replace(
                     run, version=documents.VERSION, quorum=settings.quorum
                 )
-                store.write(documents.RUN, run)
+                store.write(naming.RUN, run)
             grace = settings.grace.total_seconds()
             beat = Heartbeat(
                 run=run.id,
@@ -205,9 +205,9 @@ class Arrival:
         site, before, self._folder = self._site, self.run, f"start/{self._site.token}_loaded"
 
         def lead(member: Member) -> RunSpec:
-            if (found := site.store.read(documents.BEGINNING, Beginning)) is None:
+            if (found := site.store.read(naming.BEGINNING, Beginning)) is None:
                 own = Beginning(self._uploaded(before) if has_loaded else None)
-                found = site.store.claim(documents.BEGINNING, own)
+                found = site.store.claim(naming.BEGINNING, own)
             member.history.run = found.run or before
             return member.history.run
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hsgd.comm.base import ChunkAssignment
 from hsgd.comm.exchange import Gradient
-from hsgd.comm.store import documents
+from hsgd.comm.store import naming
 from hsgd.comm.store.documents import File
 from hsgd.sites import uncoded
 from hsgd.sites.chunks import write_changes, write_gradients, write_model
@@ -114,7 +114,5 @@ def upload_edits(
     own = (slot for slot in slots if boxes[slot].name in shared.held)
     held = {boxes[slot]: values_of(slot).to(boxes[slot].dtype) for slot in own}
     with site.leaving_on_error(step), site.uplink.busy():
-        files = site.upload(
-            documents.folder("data", round_), f"edits-{step}", uncoded.items_of(held)
-        )
+        files = site.upload(naming.folder("data", round_), f"edits-{step}", uncoded.items_of(held))
     return all_files(msgspec.convert(site.dispatch.gather(files, step), list[list[File]]))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsgd.comm.store import documents, drafts, drift, frames
+from hsgd.comm.store import drafts, drift, frames, naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, Entry, Record, Stream
 from hsgd.comm.store.fetcher import Fetcher
@@ -274,7 +274,7 @@ class Slices:
             size += self._mean.bytes_before(box, stop) - self._mean.bytes_before(box, start)
         if stretches:
             name = "draft" if self.is_drafted else "mean"
-            key = f"{documents.folder('data', self._record.round)}/{name}.{len(self.files)}"
+            key = f"{naming.folder('data', self._record.round)}/{name}.{len(self.files)}"
             frame = frames.frame_for(16 * size)
             stream = Stream(key, size, frame, frames.rounded_up(size, frame))
             self.files.append(SliceFile(holder, stream, stretches))

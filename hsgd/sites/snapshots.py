@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import naming
 from hsgd.comm.store.documents import File, Record, next_round
 from hsgd.comm.store.spool import Spool
 from hsgd.errors import SyncError
@@ -29,7 +29,7 @@ def write_share(site: Site, shared: SharedState, record: Record) -> None:
     The ranks must not wait for each other in the background. So each leaves a list of its files in
     the store, from which the first makes the site's share.
     """
-    store, folder = site.store, documents.folder("data", next_round(record))
+    store, folder = site.store, naming.folder("data", next_round(record))
     prefix, writers = site.prefix(folder, "state"), record.writers
     size = sum(chain.anchor.nbytes * (2 if chain.outer else 1) for chain in shared.chains)
     most, size = 2**23, size // len(writers)

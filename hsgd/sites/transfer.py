@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from hsgd.comm.background import started
-from hsgd.comm.store import documents, drafts, frames
+from hsgd.comm.store import documents, drafts, frames, naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Contribution, File, Record, Stream
 from hsgd.comm.store.fetcher import Fetcher, Wanted
@@ -97,7 +97,7 @@ class Transfer:
         self._site, self._precedent = site, precedent
         self._last: Record | None = None
         self._abstains = self._is_uploaded = False
-        self._folder = documents.folder("data", round_)
+        self._folder = naming.folder("data", round_)
         fetcher = Fetcher(site.store, 3 * (1 + with_gradients) * shared.bytes_in(fragment))
         self.payload = payload = shared.payload(fetcher, site.tables, fragment, with_gradients)
         key = f"{site.prefix(self._folder, name)}.{site.rank}"

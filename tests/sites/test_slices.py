@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import hsgd
 from hsgd import Level, MismatchError, SyncError, TopK
 from hsgd.cli.main import main
-from hsgd.comm.store import frames, slicing
+from hsgd.comm.store import frames
 from hsgd.comm.store.bucket import ObjectBucket
 from hsgd.comm.store.documents import Contribution, Slice, Stream
 from hsgd.comm.store.slicing import assign
@@ -223,45 +223,6 @@ def test_sites_share_a_snapshot(tmp_path):
     assert all(torch.equal(a.values, b.values) for a, b in zip(own, theirs, strict=True))
 
 
-class Link:
-    """A clock, and a store that only lets time pass, during which parts go up every ten seconds."""
-
-    def __init__(self):
-        self.clock, self.time, self.uplink, self.due = self, 0.0, None, 0.0
-        self.round_trip = 0.02
-
-    def now(self):
-        return self.time
-
-    def pause(self, *_):
-        self.time += 0.01
-        if self.time >= self.due:
-            self.due += 10
-            with self.uplink.sending_part(4e6):
-                self.time += 4
-
-
-@pytest.mark.parametrize(("round_trip", "files"), [(0.02, 32), (0.1, 10), (0.6, 1)])
-def test_a_part_is_cut_into_fewer_files_where_each_costs_a_long_round_trip(round_trip, files):
-    link = Link()
-    link.uplink, link.round_trip = uplink.Uplink(link), round_trip
-    link.pause()
-    assert link.uplink.files_for(4_001_000) == files
-
-
-def test_a_snapshot_goes_up_only_between_parts():
-    link = Link()
-    link.uplink = uplink.Uplink(link)
-    while link.time < 11:
-        link.pause()
-    sent = 0
-    while link.time < 100:
-        sent += (size := link.uplink.room())
-        link.time += size / 1e6
-        assert link.time < link.due
-    assert sent > 0.9 * 6e6 * 9
-
-
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_compressed_end_leaves_all_sites_equal_near_the_exact_mean(tmp_path, count):
     levels, found = [Level(4, compress="sign", outer_optimizer="flat")], {}
@@ -341,67 +302,6 @@ def test_each_matrix_is_flattened_once_unless_that_would_overload_a_link(
     assert (models[0][3].weight - before - expected).norm() < 0.1 * expected.norm()
     assert all(torch.equal(values(models[0]), values(model)) for model in models)
     assert_close(hsgd.load_mean(tmp_path), dict(models[0].state_dict()), rtol=0, atol=0)
-
-
-def drafting(store, monkeypatch, combining, count=3):
-    """Start sites whose links look slow, and take them to where the means are drafted."""
-    monkeypatch.setattr(uplink, "TOO_QUICK_TO_TIME", 0)
-    monkeypatch.setattr(uplink, "_ROUND_TRIPS_IN_A_FILE", 0)
-    # A folder's speed varies widely, which would move the slices.
-    monkeypatch.setattr(slicing, "assign", lambda parts, _: [Slice(e.site, 1) for e in parts])
-    levels = [Level(1, compress="int8")]
-    sites = [Site(store, name, levels, quorum=3, grace=2, size=2**20) for name in "abcd"[:count]]
-    combining(store)
-    in_step(sites, 2)
-    return sites
-
-
-@pytest.mark.parametrize("combiner", [False, True])
-@pytest.mark.sampled(2)
-def test_the_mean_comes_down_while_the_parts_are_still_going_up(
-    tmp_path, monkeypatch, combining, combiner
-):
-    """No site can send its last file until all have fetched some of the mean."""
-    sites = drafting(tmp_path, monkeypatch, combining if combiner else lambda _: None)
-    put, ranges, fetched, puts = ObjectBucket.put, ObjectBucket.ranges, set(), Counter()
-
-    def held_back(self, key, data):
-        if key.startswith("data/000000003/") and ".change." in key:
-            puts[self] += 1
-            until(lambda: puts[self] < 32 or len(fetched) == 3)
-        put(self, key, data)
-
-    def noted(self, key, spans):
-        found = ranges(self, key, spans)
-        if key.startswith("data/000000003/draft."):
-            fetched.add(self)
-        return found
-
-    monkeypatch.setattr(ObjectBucket, "put", held_back)
-    monkeypatch.setattr(ObjectBucket, "ranges", noted)
-    in_step(sites, 1)
-    assert in_step(sites, 1, 1, 4, 7) == pytest.approx([7 * 2**20] * 3, rel=1e-3)
-    assert set(puts.values()) == {32}
-    assert [record["is_drafted"] for record in records(tmp_path)[-2:]] == [True, True]
-    assert_close(hsgd.load_mean(tmp_path)["weight"], sites[0].x.detach(), rtol=0, atol=0)
-
-
-def test_a_draft_with_a_part_that_never_arrives_is_not_used(tmp_path, monkeypatch, combining):
-    sites, put = drafting(tmp_path, monkeypatch, combining, 4), ObjectBucket.put
-    store = sites[3].optimizer.run.context.elastic.site.store
-
-    def dying_near_the_end(self, key, data):
-        if "/d." in key and key.endswith(".change.0.15.safetensors"):
-            until((tmp_path / "data/000000002/draft.1.0.safetensors").exists)
-            store.closed = True
-            raise SyncError("it has died")
-        put(self, key, data)
-
-    monkeypatch.setattr(ObjectBucket, "put", dying_near_the_end)
-    dead = beside(sites[3].push, 1, 5)
-    in_step(sites[:3], 1)
-    assert isinstance(dead.exception(60), SyncError) and not records(tmp_path)[-1]["is_drafted"]
-    assert all((site.x - 3).abs().max() < 1e-3 for site in sites[:3])
 
 
 def test_what_takes_a_users_code_is_refused(tmp_path, capsys):

@@ -28,7 +28,7 @@ from experiments.common import s3_server
 from experiments.common.fleet import fleet_in
 from experiments.common.intervals import plus_minus
 from experiments.common.testbed import move_in
-from hsgd.comm.store.documents import folder
+from hsgd.comm.store.naming import folder
 from hsgd.launch import forking_context
 
 FOLDER, LOOPBACK, LINK = "a folder", "S3 on loopback", f"S3 at {timing.MEGABITS} Mbit/s"

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 from hsgd.comm.background import started
 from hsgd.comm.store import folder as folders
 from hsgd.comm.store.client import Client, connect
-from hsgd.comm.store.documents import HEARTBEATS, RUN, TRIAL
 from hsgd.comm.store.faults import Damaged, Refused, Unreachable, translated
 from hsgd.comm.store.flow import AT_ONCE, REQUEST_BYTES, SMALL_BYTES, Span, Window, batches_for
+from hsgd.comm.store.naming import HEARTBEATS, RUN, TRIAL
 from hsgd.comm.store.pieces import Bytes, Contents, pieces_of
 
 __all__ = ["Bucket", "Damaged", "ObjectBucket", "Refused", "Unreachable"]

@@ -1,17 +1,24 @@
-"""One round, from one site's side: who has come, whom to wait for, and who writes the record."""
+"""One round, from one site's side: whom to wait for, and who writes the record."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
 
 import msgspec
 
-from hsgd.comm.store import documents, drafts, drift, orders, participation, slicing, soundness
+from hsgd.comm.store import (
+    drafts,
+    drift,
+    naming,
+    orders,
+    participation,
+    slicing,
+    soundness,
+)
+from hsgd.comm.store.arrivals import Arrivals, RoundPayload
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import (
     COMBINER,
@@ -39,25 +46,6 @@ _MOST_REPLAYED = 256
 _LONG_GONE = 1.5
 #: The end gives up on a site that takes no step for this share of the timeout.
 _STUCK_AFTER = 0.9
-
-
-class RoundPayload(Protocol):
-    """What the protocol asks of a round's tensors, which lie on all of a site's ranks."""
-
-    def upload(self) -> dict[str, Any]:
-        """Upload this site's part, and return the fields of the contribution that describe it."""
-
-    def check(self, contributions: Sequence[Contribution], among: int) -> list[str | None]:
-        """Say what is wrong with each of these parts, which are expected to be ``among`` so many.
-
-        Two sites swap their parts, so those are fetched. Among more, that could cost too much.
-        """
-
-    def combine(self, parts: Sequence[Contribution]) -> list[File] | None:
-        """Upload their mean, if only this site can work it out."""
-
-    def fetch(self, record: Record) -> None:
-        """Fetch what is still needed to apply a record. Raises ``Damaged``."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +77,7 @@ class Closing:
     If only some sites are ``drawn``, it waits for no others, and one that passes is last to lead.
 
     Attributes:
+        arrivals: the contributions that have been seen so far.
         record: the round's, once it has been seen.
     """
 
@@ -112,12 +101,10 @@ class Closing:
         self._orders: orders.Orders = []
         self._control = control_after(last)
         self._left_out: dict[str, str] = {}
-        # By kind and site: its contribution's author, and when that was first seen.
-        self._come: dict[str, dict[str, tuple[Author, float]]] = {}
-        self._checked: dict[tuple[str, Author], Contribution | str] = {}
+        self.arrivals = Arrivals(self._store, self._run, self.round, peers)
         self._absent = dict(last.absent) if last else {}
         self._quorate_since: dict[str, float] = {}
-        self._leads, self._as_swapped = True, set[tuple[str, Author]]()
+        self._leads = True
         self.record: Record | None = None
 
     def looks(
@@ -162,25 +149,17 @@ class Closing:
             longest = min(terms.grace / 10, 1.0, max(over / 4, 0.05))
             store.pause(max(waited, 2 * usual), longest, len(before) * follows)
 
-    def has_come(self, kind: str) -> list[str]:
-        """List the sites that have made a contribution of this kind to the round.
-
-        A job whose name a newer job has taken does not count.
-        """
-        newest, come = self._peers.authors, self._come.get(kind, {}).items()
-        return sorted(site for site, (by, _) in come if newest.get(site, by).job <= by.job)
-
     def progress(self) -> float | None:
         """Once all that are waited for are out of data, return how far the furthest has got."""
         if not self._is_ready("done"):
             return None
-        found = self._contributions("done", None, 0).values()
+        found = self.arrivals.contributions("done", None, 0).values()
         return max((each.progress for each in found if isinstance(each, Contribution)), default=0.0)
 
     def try_to_close(self, kind: str, payload: RoundPayload) -> Record | None:
         """If this site leads and the round is ready, write its record. Return the one that won."""
-        me, come, peers = self._me.site, self.has_come(kind), self._peers
-        passing, patience = self._passing(kind), TAKE_OVER * self._terms.grace
+        me, come, peers = self._me.site, self.arrivals.has_come(kind), self._peers
+        passing, patience = self.arrivals.passing(kind), TAKE_OVER * self._terms.grace
         ahead = [site for site in (passing if me in passing else come) if site < me]
         ahead += come if me in passing else []
         led, self._leads = self._leads, all(peers.is_gone(site, patience) for site in ahead)
@@ -188,12 +167,12 @@ class Closing:
         # The site that is likely to close the round checks the parts as they come.
         among = max(len({*come, *before}), 0 if self.drawn else self._terms.quorum)
         if self._leads and min(before, default=me) >= me:
-            self._contributions(kind, payload, among)
+            self.arrivals.contributions(kind, payload, among)
         # If the others stay away, these two will swap their parts, and can use the wait for that.
         if len(come) == 2 < among and self._clock.now() - self._began > self._terms.grace / 2:
-            both = self._contributions(kind, payload, 2).values()
+            both = self.arrivals.contributions(kind, payload, 2).values()
             sound = [each for each in both if isinstance(each, Contribution) and not each.abstains]
-            self._check(payload, kind, sound, 2)
+            self.arrivals.check(payload, kind, sound, 2)
         if not self._leads:
             return None
         if not led:  # It has not looked for orders yet.
@@ -202,7 +181,7 @@ class Closing:
             return self._take_orders()
         if not self._is_ready(kind):
             return None
-        found = self._contributions(kind, payload, len(come))
+        found = self.arrivals.contributions(kind, payload, len(come))
         if not self._is_ready(kind):  # Some were refused.
             return None
         parts = [e for e in found.values() if isinstance(e, Contribution) and not e.abstains]
@@ -210,7 +189,7 @@ class Closing:
         parts, verdict, totals = self._chosen(parts)
         if not parts:
             return self._without_parts(kind, come)
-        if self._check(payload, kind, parts, len(parts)):
+        if self.arrivals.check(payload, kind, parts, len(parts)):
             return None
         self._give_up_on(ahead)
         refused = {site: fault for site, fault in found.items() if isinstance(fault, str)}
@@ -221,20 +200,20 @@ class Closing:
             suspects=verdict.suspects,
         )
         record = self._with_members(record)
-        return self._store.write_once(documents.record_key(self.round), record)
+        return self._store.write_once(naming.record_key(self.round), record)
 
     def _with_members(self, record: Record) -> Record:
         """Add whom the next round draws from, and whose drift terms count."""
         there = self._at_work() if self._terms.share < 1 else set()
         if self._terms.share < 1:
-            there |= {*self._passing(record.kind), *(part.site for part in record.parts)}
+            there |= {*self.arrivals.passing(record.kind), *(part.site for part in record.parts)}
             there -= {*self._control.evicted}
             candidates = participation.candidates_after(self._last, there, record.parts)
             record = msgspec.structs.replace(record, candidates=candidates)
         if not any(part.gradient for part in record.parts):
             return record
         combiner = self._peers.heartbeats([COMBINER]).get(COMBINER)
-        passing = there - {*self.has_come(record.kind)}
+        passing = there - {*self.arrivals.has_come(record.kind)}
         accounts = drift.accounts_after(record, passing, combiner, self._terms.recodes_gradients)
         return msgspec.structs.replace(record, drift=accounts)
 
@@ -271,7 +250,7 @@ class Closing:
             # The others keep their work, and all contribute to the next round.
             record = orders.control_record(self._history, self._last, [], self._me.site)
             record = msgspec.structs.replace(record, candidates={}, absent=self._absent_but(come))
-            return self._store.write_once(documents.record_key(self.round), record)
+            return self._store.write_once(naming.record_key(self.round), record)
         if not all(self._peers.is_gone(s, self._terms.grace) for s in self._yet_to_come(come)):
             return None
         if not self._left_out:
@@ -295,14 +274,10 @@ class Closing:
 
     def _due(self, kind: str) -> dict[str, Heartbeat]:
         """Give the heartbeats of the sites that should bring something, and have yet to."""
-        others = self._yet_to_come([*self.has_come(kind), *self._passing(kind)])
+        others = self._yet_to_come([*self.arrivals.has_come(kind), *self.arrivals.passing(kind)])
         if kind != "change" or self.drawn is None:
             return others
         return {site: beat for site, beat in others.items() if site in self.drawn}
-
-    def _passing(self, kind: str) -> list[str]:
-        come = self.has_come(kind)
-        return [site for site in self.has_come("pass") if kind == "change" and site not in come]
 
     def _at_work(self) -> set[str]:
         evicted = self._control.evicted
@@ -314,12 +289,9 @@ class Closing:
             self._control = orders.obeyed(self._last, self._orders)
 
     def _look(self) -> None:
-        keys = self._store.keys(documents.folder("rounds", self.round))
-        for author, kind in sorted(filter(None, map(documents.author_of, keys))):
-            known = self._come.setdefault(kind, {}).get(author.site)
-            if known is None or known[0] < author:
-                self._come[kind][author.site] = author, self._clock.now()
-        if documents.record_key(self.round) in keys:
+        keys = self._store.keys(naming.folder("rounds", self.round))
+        self.arrivals.note(keys)
+        if naming.record_key(self.round) in keys:
             self._look_for_record()
 
     def _look_for_record(self) -> None:
@@ -330,62 +302,12 @@ class Closing:
                 f"round {self.round} has no outcome that can be read: {error}"
             ) from None
 
-    def _contributions(
-        self, kind: str, payload: RoundPayload | None, among: int
-    ) -> dict[str, Contribution | str]:
-        """Read and check those that have come. Return each, or what is wrong with it, by site."""
-        keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
-        new = [key for key in keys.values() if key not in self._checked]
-        read = self._clock.together([functools.partial(self._read, *key) for key in new])
-        self._checked |= zip(new, read, strict=True)
-        parts = [each for each in read if isinstance(each, Contribution) and not each.abstains]
-        if payload is not None:
-            self._check(payload, kind, parts, among, are_new=True)
-        return {site: self._checked[key] for site, key in keys.items()}
-
-    def _check(
-        self,
-        payload: RoundPayload,
-        kind: str,
-        parts: Sequence[Contribution],
-        among: int,
-        are_new: bool = False,
-    ) -> bool:
-        """Note what is wrong with these parts, and return whether anything is.
-
-        They are checked again if fewer sites have come than expected, so that they will be swapped.
-        """
-        keyed = {(kind, self._come[kind][part.site][0]): part for part in parts}
-        if among <= 2:
-            keyed = {key: part for key, part in keyed.items() if key not in self._as_swapped}
-            self._as_swapped.update(keyed)
-        if not keyed or not (are_new or among <= 2):
-            return False
-        found = zip(keyed, payload.check([*keyed.values()], among), strict=True)
-        self._checked |= (faults := {key: fault[:300] for key, fault in found if fault})
-        return bool(faults)
-
-    def _read(self, kind: str, author: Author) -> Contribution | str:
-        key = documents.contribution_key(self.round, author, kind)
-        try:
-            found = self._store.read(key, Contribution)
-        except Damaged as error:
-            return str(error)[:300]
-        if found is None or (found.site, found.kind) != (author.site, kind):
-            return "its contribution is missing, or is not its own"
-        return found if found.run in ("", self._run) else "its contribution is of another run"
-
-    def _faults(self, kind: str) -> dict[str, str]:
-        keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
-        found = {site: self._checked.get(key) for site, key in keys.items()}
-        return {site: fault for site, fault in found.items() if isinstance(fault, str)}
-
     def _sound(self, kind: str) -> set[str]:
         """Name the sites that count for the quorum. One that was not drawn need only be alive."""
-        sites = {*self.has_come(kind), *self._passing(kind)}
+        sites = {*self.arrivals.has_come(kind), *self.arrivals.passing(kind)}
         if kind == "change" and self.drawn is not None:
             sites.update(filter(self._peers.has_beaten, self._at_work() - {*self.drawn}))
-        return sites - set(self._faults(kind))
+        return sites - set(self.arrivals.faults(kind))
 
     def _awaits_the_paused(self, kind: str) -> bool:
         """A quorum that only paused sites are missing from is waited for while they live."""
@@ -463,7 +385,7 @@ class Closing:
         refused: dict[str, str],
         passed_over: Sequence[str],
     ) -> Record:
-        seen = {part.site: self._come[kind][part.site][1] for part in parts}
+        seen = {part.site: self.arrivals.seen_at(kind, part.site) for part in parts}
         size, count = self._last.unsaved if self._last else (0, 0)
         slices = self._slices(parts) if mean is None else []
         sizes = [file.size for file in mean] if mean else [part.size for part in parts]
@@ -485,7 +407,7 @@ class Closing:
             is_drafted=drafts.holds(self._last, parts, slices),
             lateness={site: round(at - min(seen.values()), 3) for site, at in seen.items()},
             refused=refused,
-            absent=self._absent_but([*able, *{*self._passing(kind)} - {*passed_over}]),
+            absent=self._absent_but([*able, *{*self.arrivals.passing(kind)} - {*passed_over}]),
             unsaved=(0, 0) if due else (size, count + 1),
             writers=writers if due else [],
             run=self._run,
@@ -505,7 +427,7 @@ class Closing:
 
     def _situation(self, kind: str) -> str:
         sound, quorum = sorted(self._sound(kind)), self._terms.quorum
-        faults = _listed(self._faults(kind) | self._left_out)
+        faults = _listed(self.arrivals.faults(kind) | self._left_out)
         state = "has no quorum" if len(sound) < quorum else "has not been closed"
         come = ", ".join(sound) if len(sound) <= _MOST_NAMED else len(sound)
         return f"round {self.round} {state}: of {quorum} needed, {come} came{faults}"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import naming
 from hsgd.comm.store.documents import COMBINER, Contribution, Record, Slice, next_round
 from hsgd.comm.store.store import Store
 
@@ -83,4 +83,4 @@ def holds(last: Record | None, parts: Sequence[Contribution], slices: Sequence[S
 
 
 def _key(round_: int, contribution: Contribution) -> str:
-    return f"{documents.folder('data', round_)}/{contribution.site}.announced.json"
+    return f"{naming.folder('data', round_)}/{contribution.site}.announced.json"

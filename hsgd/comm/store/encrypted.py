@@ -21,7 +21,7 @@ from hsgd.comm.store.cipher import (
     segments_of,
     stored_span,
 )
-from hsgd.comm.store.documents import RUN
+from hsgd.comm.store.naming import RUN
 from hsgd.comm.store.pieces import Bytes, Contents, Pieces
 
 _log = logging.getLogger("hsgd")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hsgd.comm.store import documents, keeping, orders
+from hsgd.comm.store import keeping, naming, orders
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Order, Record, Snapshot, next_round
 from hsgd.comm.store.history import History, read_record
@@ -45,7 +45,7 @@ def find(history: History) -> Gap | None:
         if (state := _newest_whole(history)) is None:
             return None
         for round_ in range(next_round(state.last), end):
-            if _is_empty(store, key := documents.record_key(round_)):
+            if _is_empty(store, key := naming.record_key(round_)):
                 gap = gap or Gap(key, state, end)
             elif (record := read_record(store, round_, history.run.id)) is None:
                 break
@@ -70,7 +70,7 @@ def mend(history: History, site: str, grace: float) -> None:
     if (gap := find(history)) is None or _has_a_live_site(history, site, grace):
         return
     sound, round_ = gap.sound.last, next_round(gap.sound.last)
-    store.write(documents.snapshot_key(round_, "pin"), gap.sound)
+    store.write(naming.snapshot_key(round_, "pin"), gap.sound)
     blank = Record(round=0, turns=0, kind="control", leader=site, parts=[])
     last = replace(sound or blank, round=gap.end - 1)  # It stands in for the last of those lost.
     while True:
@@ -78,7 +78,7 @@ def mend(history: History, site: str, grace: float) -> None:
         rewinds = [order.to for order in pending if order and order.verb == "rewind"]
         if rewinds[-1:] == [round_]:
             break
-        key = documents.order_key(last.control.orders + len(pending))
+        key = naming.order_key(last.control.orders + len(pending))
         store.claim(key, Order("rewind", time.time(), to=round_))
     _log.warning("%s, so the run goes on from round %d", gap, round_)
     orders.commit(history, last, pending, site)
@@ -114,7 +114,7 @@ def _needed_keys(store: Store, record: Record) -> list[str]:
     """A slice that is missing can be made anew, but one that is empty cannot be replaced."""
     if not record.slices:
         return keeping.keys_of(record)
-    folder = documents.folder("data", record.round)
+    folder = naming.folder("data", record.round)
     return [key for key in store.keys(folder) if key.startswith(f"{folder}/mean.")]
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import documents, naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Beginning, Record, RunSpec, Snapshot, next_round
 from hsgd.comm.store.store import Store
@@ -53,7 +53,7 @@ class SnapshotIndex(NamedTuple):
 
 def read_run(store: Store) -> RunSpec | None:
     """Read the run's description, or return ``None`` if no site has started a run in this store."""
-    if (found := store.read(documents.RUN, dict[str, Any])) is None:
+    if (found := store.read(naming.RUN, dict[str, Any])) is None:
         return None
     if (version := found.get("version")) not in (1, documents.VERSION):
         raise SyncError(
@@ -63,14 +63,14 @@ def read_run(store: Store) -> RunSpec | None:
     try:
         run = msgspec.convert(found, RunSpec)
     except msgspec.ValidationError as error:
-        raise Damaged(f"{documents.RUN} is damaged: {error}") from None
-    beginning = store.read(documents.BEGINNING, Beginning)
+        raise Damaged(f"{naming.RUN} is damaged: {error}") from None
+    beginning = store.read(naming.BEGINNING, Beginning)
     return beginning.run if beginning and beginning.run and beginning.run.id == run.id else run
 
 
 def read_record(store: Store, round_: int, run: str) -> Record | None:
     """Read a round's record, or return ``None`` if it is not committed yet or has been removed."""
-    record = store.read(key := documents.record_key(round_), Record)
+    record = store.read(key := naming.record_key(round_), Record)
     if record is not None and record.round != round_:
         raise Damaged(f"{key} is damaged: it is of round {record.round}")
     if record is not None and record.restores is not None and record.restores > round_:
@@ -85,7 +85,7 @@ def require_conditional_puts(store: Store, token: str) -> None:
 
     The protocol relies on only one site being able to write a round's record.
     """
-    key = f"start/{token}{documents.TRIAL}"
+    key = f"start/{token}{naming.TRIAL}"
     store.create(key, b"first")
     honoured = not store.create(key, b"second")
     store.delete([key])
@@ -102,7 +102,7 @@ def found(store: Store, own: RunSpec) -> RunSpec:
     If another site was quicker, that is the other's, and the files uploaded for ``own`` are
     removed.
     """
-    run = store.claim(documents.RUN, own)
+    run = store.claim(naming.RUN, own)
     if run.id != own.id:
         store.delete(list(store.keys(f"start/{own.id}")))
     return run
@@ -117,22 +117,22 @@ class History:
 
     def mark(self) -> None:
         """Put the run's id beside its snapshots, and from now on expect it in every listing."""
-        self.store.put(documents.run_marker_key(self.run.id), b"{}")
+        self.store.put(naming.run_marker_key(self.run.id), b"{}")
         self._is_marked = True
 
     def require_marked(self) -> None:
         """Raise ``SyncError`` if the store has lost the run since ``mark``."""
         try:
-            self.store.size(documents.run_marker_key(self.run.id))
+            self.store.size(naming.run_marker_key(self.run.id))
         except FileNotFoundError:
             self.snapshot_index()
 
     def snapshot_index(self) -> SnapshotIndex:
         """List the snapshots that can be loaded. The run's first state counts as round 0's."""
-        keys = self.store.keys(documents.SNAPSHOTS)
-        if self._is_marked and documents.run_marker_key(self.run.id) not in keys:
+        keys = self.store.keys(naming.SNAPSHOTS)
+        if self._is_marked and naming.run_marker_key(self.run.id) not in keys:
             raise SyncError(f"the store no longer holds this site's run: {_EMPTIED}")
-        rounds = [(at, key) for key in keys if (at := documents.round_of(key)) is not None]
+        rounds = [(at, key) for key in keys if (at := naming.round_of(key)) is not None]
         watermark = max((at for at, key in rounds if key.endswith(".floor")), default=0)
         taken = sorted({0, *(at for at, key in rounds if key.endswith(".json"))}, reverse=True)
         return SnapshotIndex(
@@ -144,11 +144,11 @@ class History:
 
     def snapshot(self, round_: int) -> Snapshot:
         """Read the document of the snapshot taken before this round, or raise ``Damaged``."""
-        return self._read(round_, documents.snapshot_key(round_)) if round_ else self.run.start
+        return self._read(round_, naming.snapshot_key(round_)) if round_ else self.run.start
 
     def pin(self, round_: int) -> Snapshot:
         """Read the document that pins the state before this round, or raise ``Damaged``."""
-        return self._read(round_, documents.snapshot_key(round_, "pin"))
+        return self._read(round_, naming.snapshot_key(round_, "pin"))
 
     def restore(self, snapshot: Snapshot, load: Load, replay: Replay) -> None:
         """Bring the caller to the state of a snapshot or a pin, or raise ``Damaged``."""
@@ -172,8 +172,8 @@ class History:
 
     def end(self) -> int:
         """Number the round after the newest record, by a listing alone."""
-        keys = (key for key in self.store.keys("rounds") if key.endswith(documents.RECORD))
-        return max((at + 1 for at in map(documents.round_of, keys) if at is not None), default=0)
+        keys = (key for key in self.store.keys("rounds") if key.endswith(naming.RECORD))
+        return max((at + 1 for at in map(naming.round_of, keys) if at is not None), default=0)
 
     def has_passed(self, last: Record | None) -> bool:
         """Whether the round after this record is over."""
@@ -183,9 +183,9 @@ class History:
     def has_gone_on(self, last: Record | None) -> bool:
         """Whether a site has trained for the round after this record, or that round is over."""
         round_ = next_round(last)
-        keys = self.store.keys(documents.folder("rounds", round_))
-        kinds = {found[1] for found in map(documents.author_of, keys) if found}
-        is_begun = bool(kinds & {"change", "pass"}) or documents.record_key(round_) in keys
+        keys = self.store.keys(naming.folder("rounds", round_))
+        kinds = {found[1] for found in map(naming.author_of, keys) if found}
+        is_begun = bool(kinds & {"change", "pass"}) or naming.record_key(round_) in keys
         return is_begun or self.snapshot_index().watermark > round_
 
     def follow(

@@ -11,7 +11,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-from hsgd.comm.store import documents, frames
+from hsgd.comm.store import frames, naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Record, Snapshot
 from hsgd.comm.store.history import History, SnapshotIndex
@@ -53,25 +53,25 @@ def tidy(history: History, peers: PeerTable, kept_rounds: int, grace: float) -> 
     watermark = next((taken for taken in earlier if taken <= newest - kept_rounds), 0)
     if watermark <= index.watermark:
         return
-    store.put(documents.snapshot_key(watermark, "floor"), b"{}")
+    store.put(naming.snapshot_key(watermark, "floor"), b"{}")
     older = [taken for taken in (*earlier, *index.older) if taken < watermark]
     store.delete(
-        [documents.snapshot_key(at) for at in {*older} - {*thinned(older, watermark, newest)}]
+        [naming.snapshot_key(at) for at in {*older} - {*thinned(older, watermark, newest)}]
     )
     files, rounds = _needed(history, watermark)
     keys = [key for kind in ("rounds", "data") for key in store.keys(kind)]
-    keys += [key for key in store.keys(documents.SNAPSHOTS) if key.endswith(".floor")]
+    keys += [key for key in store.keys(naming.SNAPSHOTS) if key.endswith(".floor")]
     old = [
         key
         for key in keys
-        if (at := documents.round_of(key)) is not None and at < watermark
+        if (at := naming.round_of(key)) is not None and at < watermark
         if at not in rounds or key.endswith(".floor")
     ]
     if not index.watermark:  # Founders that have died may have left files.
         old += [key for key in store.keys("start") if not key.endswith("/trial")]
     for site, heartbeat in heartbeats.items():
         if heartbeat.round < watermark - _FORGOTTEN_AFTER and peers.is_gone(site, grace):
-            old.append(documents.heartbeat_key(peers.authors[site]))
+            old.append(naming.heartbeat_key(peers.authors[site]))
     store.delete([key for key in old if key not in files])
 
 
@@ -95,7 +95,7 @@ def pin(history: History, round_: int) -> bool:
     No tensor moves: the pin names a snapshot, and the rounds to replay on it.
     """
     store, index = history.store, history.snapshot_index()
-    key = documents.snapshot_key(round_, "pin")
+    key = naming.snapshot_key(round_, "pin")
     if round_ in index.pins:
         if has_whole_pin(history, round_):
             return True

@@ -10,8 +10,8 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from hsgd.comm.store.bucket import Bucket, Unreachable
-from hsgd.comm.store.documents import RUN
 from hsgd.comm.store.key import VARIABLE
+from hsgd.comm.store.naming import RUN
 from hsgd.comm.store.pieces import Bytes, Contents
 from hsgd.errors import MismatchError, SyncError
 

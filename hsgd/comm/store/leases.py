@@ -12,7 +12,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Lease, Leases
 from hsgd.comm.store.presence import PeerTable, Presence
@@ -103,12 +103,12 @@ class Leasing:
             return Leases()
 
     def _states(self, table_name: str) -> dict[int, str]:
-        keys = self._store.keys(f"{documents.LEASES}/{table_name}")
-        return {at: key for key in keys if (at := documents.lease_of(key)) is not None}
+        keys = self._store.keys(f"{naming.LEASES}/{table_name}")
+        return {at: key for key in keys if (at := naming.lease_of(key)) is not None}
 
     def _is_written(self, table_name: str, number: int, table: Leases) -> bool:
         """A put also succeeds if its number was used and removed, which takes two later states."""
-        if self._store.write_once(documents.lease_key(table_name, number), table) != table:
+        if self._store.write_once(naming.lease_key(table_name, number), table) != table:
             return False
         return max(self._states(table_name), default=number) < number + 2
 

@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from hsgd.comm.store import documents, gaps, keeping, orders, participation, slicing
+from hsgd.comm.store import gaps, keeping, naming, orders, participation, slicing
+from hsgd.comm.store.arrivals import RoundPayload
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.closing import Closing, RoundPayload, Terms
+from hsgd.comm.store.closing import Closing, Terms
 from hsgd.comm.store.documents import (
     Contribution,
     File,
@@ -161,7 +162,7 @@ class Member:
                 if (all_files := self._with_the_other_shares(last, files())) is None:
                     return
                 self.history.require_marked()
-                key = documents.snapshot_key(next_round(last))
+                key = naming.snapshot_key(next_round(last))
                 self._store.write(key, Snapshot(all_files, last))
                 if self.history.snapshot_index().watermark > next_round(last):
                     self._store.delete([key])  # It took so long that its files may be gone.
@@ -185,7 +186,7 @@ class Member:
             self._store.clock.sleep(0.01)
 
     def _with_the_other_shares(self, last: Record, own: list[File]) -> list[File] | None:
-        me, folder = self.presence.author.site, documents.folder("data", next_round(last))
+        me, folder = self.presence.author.site, naming.folder("data", next_round(last))
         if not (others := [site for site in last.writers if site != me]):
             return own
         self._store.write(f"{folder}/{me}.share.json", own)
@@ -242,7 +243,7 @@ class Member:
     def _contribute(self, last: Record | None, contribution: Contribution) -> Closing:
         author, round_ = self.presence.author, next_round(last)
         kind = "pass" if contribution.passes else contribution.kind
-        key = documents.contribution_key(round_, author, kind)
+        key = naming.contribution_key(round_, author, kind)
         # The store may now hold another run, whose record this site must not write.
         write = functools.partial(self._store.write, key, contribution)
         self._store.clock.together([write, self.history.require_marked])
@@ -304,4 +305,4 @@ class Member:
 
 
 def _trains_on(closing: Closing) -> bool:
-    return bool(closing.has_come("change") or closing.has_come("pass"))
+    return bool(closing.arrivals.has_come("change") or closing.arrivals.has_come("pass"))

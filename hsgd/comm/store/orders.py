@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hsgd.comm.store import documents, keeping
+from hsgd.comm.store import documents, keeping, naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import (
     Control,
@@ -37,7 +37,7 @@ def read_orders(store: Store, first: int) -> list[Order | None]:
     found = list[Order | None]()
     while True:
         try:
-            if (order := store.read(documents.order_key(first + len(found)), Order)) is None:
+            if (order := store.read(naming.order_key(first + len(found)), Order)) is None:
                 return found
             found.append(order)
         except Damaged as error:
@@ -85,7 +85,7 @@ def obeyed(last: Record | None, orders: Orders) -> Control:
 def commit(history: History, last: Record | None, orders: Orders, writer: str) -> Record | None:
     """Try to write a control record after ``last``, and return the record that the round has."""
     record = control_record(history, last, orders, writer)
-    return history.store.write_once(documents.record_key(record.round), record)
+    return history.store.write_once(naming.record_key(record.round), record)
 
 
 def control_record(history: History, last: Record | None, orders: Orders, writer: str) -> Record:

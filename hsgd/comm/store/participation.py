@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from hsgd.comm.draw import draw
-from hsgd.comm.store import documents
+from hsgd.comm.store import documents, naming
 from hsgd.comm.store.documents import Candidates, Contribution, Record
 from hsgd.comm.store.presence import PeerTable
 from hsgd.comm.store.store import Store
@@ -60,7 +60,7 @@ def first_candidates(
         sites, waited = sorted({me, *at_work(peers, grace, {}, ())}), store.clock.now() - began
         if len(sites) >= quorum or waited > min(grace, store.timeout / 4):
             own = documents.FirstCandidates(sites if len(sites) >= quorum else [])
-            return store.claim(documents.FIRST_CANDIDATES, own).sites
+            return store.claim(naming.FIRST_CANDIDATES, own).sites
         store.pause(waited, min(grace / 10, 1.0))
 
 

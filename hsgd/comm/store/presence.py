@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import documents, naming
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Author, Heartbeat, Record, next_round
 from hsgd.comm.store.store import Store
@@ -58,8 +58,8 @@ class PeerTable:
 
     def look(self) -> None:
         """List the heartbeats again."""
-        began, listed = self._store.clock.now(), self._store.keys(documents.HEARTBEATS)
-        named = ((documents.author_of(key), tag) for key, tag in listed.items())
+        began, listed = self._store.clock.now(), self._store.keys(naming.HEARTBEATS)
+        named = ((naming.author_of(key), tag) for key, tag in listed.items())
         tags, now = {found[0]: tag for found, tag in named if found}, self._store.clock.now()
         self.jobs, self.looked_at = {each.site: each for each in sorted(tags)}, began
         self.authors = {site: job for site, job in self.jobs.items() if site != documents.COMBINER}
@@ -113,7 +113,7 @@ class PeerTable:
     def _read(self, author: Author) -> None:
         self._heartbeats[author] = self._tags[author][0], None
         with contextlib.suppress(Damaged):
-            found = self._store.read(documents.heartbeat_key(author), Heartbeat)
+            found = self._store.read(naming.heartbeat_key(author), Heartbeat)
             # A job of a run that was deleted here may beat on for a while.
             if found is not None and found.run in ("", self._run):
                 self._heartbeats[author] = self._tags[author][0], found
@@ -147,10 +147,10 @@ class Presence:
                 if changes > _POSTHUMOUS_WRITES or peers.jobs[site] != before:
                     raise taken
         self.author = Author(site, 0 if before is None else before.job + 1)
-        self._key = documents.heartbeat_key(self.author)
+        self._key = naming.heartbeat_key(self.author)
         if store.claim(self._key, heartbeat).token != heartbeat.token:
             raise taken
-        store.delete([documents.heartbeat_key(before)] if before else [])
+        store.delete([naming.heartbeat_key(before)] if before else [])
         store.clock.spawn(self._keep_beating)
 
     def note(self, **changes: Any) -> None:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import msgspec
 
 from hsgd.comm.store.bucket import Damaged
-from hsgd.comm.store.documents import TABLES, Entry, Stream
+from hsgd.comm.store.documents import Entry, Stream
+from hsgd.comm.store.naming import TABLES
 from hsgd.comm.store.store import Store
 
 

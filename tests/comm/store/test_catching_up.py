@@ -6,8 +6,9 @@ from obstore.store import MemoryStore
 from hsgd import SyncError
 from hsgd.comm.store.bucket import ObjectBucket
 from hsgd.comm.store.clock import Clock
-from hsgd.comm.store.documents import Contribution, Record, RunSpec, Snapshot, record_key
+from hsgd.comm.store.documents import Contribution, Record, RunSpec, Snapshot
 from hsgd.comm.store.history import History
+from hsgd.comm.store.naming import record_key
 from hsgd.comm.store.store import Store
 
 PART = Contribution(site="a", token="t", kind="change", weight=1)

@@ -6,7 +6,8 @@ from obstore.store import MemoryStore
 from hsgd import MismatchError, SyncError
 from hsgd.comm.store.bucket import ObjectBucket
 from hsgd.comm.store.clock import Clock
-from hsgd.comm.store.documents import Author, Heartbeat, heartbeat_key
+from hsgd.comm.store.documents import Author, Heartbeat
+from hsgd.comm.store.naming import heartbeat_key
 from hsgd.comm.store.presence import Presence
 from hsgd.comm.store.store import Store
 

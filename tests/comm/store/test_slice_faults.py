@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from hsgd import SyncError
-from hsgd.comm.store import documents, history, slicing
+from hsgd.comm.store import history, naming, slicing
 from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import COMBINER, Heartbeat, next_round
 from hsgd.comm.store.presence import Presence, beat_for
@@ -40,7 +40,7 @@ class Mean:
         return sorted(self.holders().keys() - self.found.keys())
 
     def _key(self, number):
-        return f"{documents.folder('data', self.record.round)}/mean.{number}"
+        return f"{naming.folder('data', self.record.round)}/mean.{number}"
 
 
 class SlicingJob(Job):

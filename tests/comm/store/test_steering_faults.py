@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from hsgd.comm.store import documents
+from hsgd.comm.store import naming
 from hsgd.comm.store.documents import Control, Totals
 from hsgd.run import watching
 from tests.comm.store.virtual_owner import NAMES, POISON, Owner, SteeredWorld
@@ -66,7 +66,7 @@ def require_no_false_alarm(world):
 
 
 def require_a_small_store(world):
-    folders = {documents.round_of(key) for key in world.objects if key.startswith("data")}
+    folders = {naming.round_of(key) for key in world.objects if key.startswith("data")}
     pins = sum(key.endswith(".pin") for key in world.objects)
     snapshots = sum(bool(re.fullmatch(r"snapshots/\d+\.json", key)) for key in world.objects)
     assert snapshots <= 1.3 * math.log2(len(world.written)) + 5

@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from hsgd import NoCheckpoint, Run
-from hsgd.comm.store import documents, history
+from hsgd.comm.store import history, naming
 from hsgd.comm.store.documents import Order, Record, control_after, next_round
 from hsgd.run.watching import Watcher
 from tests.comm.store.virtual_sites import GRACE, Died, Job, SamplingJob, World
@@ -33,9 +33,9 @@ class SteeredWorld(World):
         return (Owner if name == "owner" else SteeredJob)(self, name, period)
 
     def on_created(self, key, data):
-        if key.startswith(documents.ORDERS):
+        if key.startswith(naming.ORDERS):
             self.orders.append(msgspec.json.decode(data, type=Order))
-        elif key == documents.record_key(len(self.written)):
+        elif key == naming.record_key(len(self.written)):
             self.written.append(record := msgspec.json.decode(data, type=Record))
             files = record.mean or [file for part in record.parts for file in part.files]
             added = (e for file in files for e in msgspec.json.decode(self.objects[file.key][0]))

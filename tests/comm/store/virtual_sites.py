@@ -12,7 +12,7 @@ import threading
 from collections import Counter
 
 from hsgd import MismatchError, SyncError
-from hsgd.comm.store import documents, history
+from hsgd.comm.store import history, naming
 from hsgd.comm.store.bucket import Damaged, Unreachable
 from hsgd.comm.store.closing import Terms
 from hsgd.comm.store.documents import Contribution, File, Heartbeat, RunSpec, Snapshot, next_round
@@ -218,7 +218,7 @@ class Job:
             return self._written(next_round(self.last), "mean", mean)
 
     def _written(self, round_, what, numbers):
-        key = f"{documents.folder('data', round_)}/{self.token}.{what}"
+        key = f"{naming.folder('data', round_)}/{self.token}.{what}"
         self.store.put(key, json.dumps(numbers).encode())
         return [File(key, 1, [])]
 
