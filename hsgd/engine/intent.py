@@ -9,9 +9,11 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
+from hsgd._torch import one_norms
 from hsgd.replica.base import Replicas
 from hsgd.replica.bounds import Bounds
 from hsgd.replica.edits import Edits
+from hsgd.rules import kernels
 from hsgd.schedule.hierarchy import Group
 
 
@@ -23,7 +25,10 @@ class Intent:
     """
 
     def __init__(self, replicas: Replicas) -> None:
-        self._replicas, self.edits, self.bounds = replicas, Edits(replicas), Bounds(replicas)
+        # torch's 1-norm is slow on a CPU, but a small model does not repay building the kernel.
+        is_large = sum(each.numel() for each in replicas.synced.enrolled) >= kernels.WORTH_BUILDING
+        self._replicas, self._one_norms = replicas, kernels.one_norms if is_large else one_norms
+        self.edits, self.bounds = Edits(replicas, self._one_norms), Bounds(replicas)
         # By group and slot: whether a round that has opened since the edit is carrying it.
         self._pending: defaultdict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
 
@@ -61,7 +66,7 @@ class Intent:
 
     def load(self, groups: Iterable[Group], slots: Iterable[int]) -> None:
         """Start over with these, since the weights that were loaded are no edit."""
-        self.edits = Edits(self._replicas)
+        self.edits = Edits(self._replicas, self._one_norms)
         self._pending.clear()
         self._tell(groups, [*slots])
 

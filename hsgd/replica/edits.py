@@ -7,12 +7,12 @@ through ``.data``, so we compare each tensor's 1-norm after one step with that b
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
 
-from hsgd._torch import local_tensor, one_norms, version_of
+from hsgd._torch import local_tensor, version_of
 from hsgd.replica.base import Replicas
 from hsgd.replica.tensors import as_real
 
@@ -29,8 +29,10 @@ class Edits:
     it after each round, so it needs no care until the run's end.
     """
 
-    def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
+    def __init__(
+        self, replicas: Replicas, one_norms: Callable[[list[Tensor]], list[Tensor]]
+    ) -> None:
+        self._replicas, self._one_norms = replicas, one_norms
         # These stay on the device, so that a step never waits for that.
         self._norms: list[Tensor] = []
         self._recent = self._is_new = torch.zeros(0, device="cpu")
@@ -94,10 +96,8 @@ class Edits:
         tensors = self._replicas.synced.enrolled
         if is_first := len(tensors) != len(self._norms):
             slots, self._norms = range(len(tensors)), [*tensors]
-        device, norms = (
-            tensors[0].device,
-            one_norms([as_real(local_tensor(tensors[e])) for e in slots]),
-        )
+        device = tensors[0].device
+        norms = self._one_norms([as_real(local_tensor(tensors[slot])) for slot in slots])
         for slot, norm in zip(slots, norms, strict=True):
             self._norms[slot] = norm if norm.device == device else norm.to(device)
         if is_first:

@@ -1,5 +1,5 @@
 /* The integer codecs of codecs.py, each in one pass over memory, for float32 on a CPU.
-   They must give the same bits as those, so no product is fused with a sum. */
+   They must give the same bits as those, so no product is fused with a sum. A norm follows them. */
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -73,4 +73,21 @@ void encode(int64_t bits, int64_t blocks, float reach, float smallest, float lar
 void total(int64_t bits, int64_t blocks, int64_t count, const int8_t *const *wires,
            const float *shares, float *out, int64_t onto) {
   BY_BITS(total_as, blocks, count, wires, shares, out, onto);
+}
+
+/* Each tensor's sum of magnitudes. Short sums in floats are quick, and their total in doubles
+   keeps a small change in a large tensor from being rounded away. */
+void one_norms(int64_t count, const float *const *tensors, const int64_t *sizes, float *out) {
+  for (int64_t tensor = 0; tensor < count; tensor++) {
+    const float *values = tensors[tensor];
+    double lanes[BLOCK] = {0}, sum = 0;
+    int64_t at = 0;
+    for (; at + 4 * BLOCK <= sizes[tensor]; at += 4 * BLOCK)
+      for (int i = 0; i < BLOCK; i++)
+        lanes[i] += fabsf(values[at + i]) + fabsf(values[at + BLOCK + i]) +
+                    fabsf(values[at + 2 * BLOCK + i]) + fabsf(values[at + 3 * BLOCK + i]);
+    for (; at < sizes[tensor]; at++) sum += fabsf(values[at]);
+    for (int i = 0; i < BLOCK; i++) sum += lanes[i];
+    out[tensor] = sum;
+  }
 }

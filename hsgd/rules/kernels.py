@@ -1,7 +1,7 @@
-"""Compiled forms of the integer codecs, which are several times as fast.
+"""Compiled forms of the integer codecs and of the 1-norm, which are several times as fast.
 
-They are built for this very processor, once a process, where a C compiler is found. Each function
-returns whether it has done the work; if not, the caller uses torch's operators.
+They are built for this very processor, once a process, where a C compiler is found. Each codec's
+function returns whether it has done the work; if not, the caller uses torch's operators.
 """
 
 from __future__ import annotations
@@ -9,14 +9,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
+import operator
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hsgd import _torch
 from hsgd.schedule.numbers import BLOCK
 
 #: For fewer values than this, building takes longer than it saves.
@@ -49,6 +52,7 @@ def build() -> bool:
     library.total.argtypes = [_INT] * 3 + [_POINTER] * 3 + [_INT]
     library.encode_two_bits.argtypes = [_INT] * 2 + [_POINTER] * 3
     library.decode_two_bits.argtypes = [_INT] * 2 + [_POINTER] * 2
+    library.one_norms.argtypes = [_INT] + [_POINTER] * 3
     _library = library
     return True
 
@@ -97,6 +101,25 @@ def decode_two_bits(wire: Tensor, pieces: Tensor) -> bool:
         return False
     _library.decode_two_bits(*pieces.shape, wire.data_ptr(), pieces.data_ptr())
     return True
+
+
+def one_norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Each tensor's sum of magnitudes. Its last bits differ from torch's, so do not mix the two."""
+    fit = [*map(_is_plain, tensors)]
+    if not any(fit) or not build() or _library is None:
+        return _torch.one_norms(tensors)
+    dense, others = [*compress(tensors, fit)], [*compress(tensors, map(operator.not_, fit))]
+    count, out = len(dense), torch.empty(len(dense), dtype=torch.float32, device="cpu")
+    pointers = (_POINTER * count)(*(each.data_ptr() for each in dense))
+    _library.one_norms(count, pointers, (_INT * count)(*map(Tensor.numel, dense)), out.data_ptr())
+    ours, theirs = iter(out), iter(others and _torch.one_norms(others))
+    return [next(ours if is_dense else theirs) for is_dense in fit]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A subclass may keep its values elsewhere than at its ``data_ptr``."""
+    is_float = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32
+    return is_float and tensor.is_cpu and tensor.is_contiguous()
 
 
 def _are_dense(pieces: Tensor, wire: Tensor) -> bool:
