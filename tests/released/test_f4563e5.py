@@ -56,6 +56,7 @@ def test_stores_and_a_sites_checkpoint_give_their_means(name, tmp_path):
         assert_mean(tmp_path / each, f"sites-{name}/{each}/mean")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", SITES)
 @pytest.mark.parametrize(("state", "until"), [("mid_run", LAST), ("finished", PROLONGED)])
 def test_sites_join_a_store_afresh_and_finish(ranks, name, state, until, tmp_path):

@@ -17,6 +17,7 @@ def test_it_equals_numpys_for_any_size_and_layout():
     assert [each.item() for each in kernels.one_norms(tensors)] == pytest.approx(expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_small_edit_of_a_very_large_tensor_is_noticed(tmp_path):
     """A sum in float32 stops growing at 2**24 times its terms, and is then blind to the rest."""
     model = nn.ParameterList([torch.ones(2**24 + 2**12), torch.ones(2)])

@@ -235,6 +235,7 @@ def healed_by_numpy(tree, weights, options, sick, sick_at):
     return wanted
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*non-finite")
 @examples(30)
 @given(trees_with_options(max_workers=4), st.integers(0, 3), st.integers(1, 3))
