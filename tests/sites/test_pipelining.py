@@ -214,7 +214,11 @@ def test_a_site_that_joins_ends_its_first_turn_with_the_others(tmp_path):
         (Level(8, fragments=4, overlap_steps=1), [7, 8, 8]),
     ],
 )
-def test_new_timing_lands_rounds_in_flight_no_sooner_than_it_must(tmp_path, new, landings):
+def test_new_timing_lands_rounds_in_flight_no_sooner_than_it_must(
+    tmp_path, monkeypatch, new, landings
+):
+    monkeypatch.setattr("hsgd.sites.pacing._SECONDS_OF_WAITING", 600)
+
     def run(site):
         site.push(6)
         site.optimizer.set_levels([new])

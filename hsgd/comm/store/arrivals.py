@@ -71,7 +71,7 @@ class Arrivals:
         self, kind: str, payload: RoundPayload | None, among: int
     ) -> dict[str, Contribution | str]:
         """Read and check those that have come. Return each, or what is wrong with it, by site."""
-        keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
+        keys = {site: self._key(kind, site) for site in self.has_come(kind)}
         new = [key for key in keys.values() if key not in self._checked]
         read = self._clock.together([functools.partial(self._read, *key) for key in new])
         self._checked |= zip(new, read, strict=True)
@@ -92,7 +92,7 @@ class Arrivals:
 
         They are checked again if fewer sites have come than expected, so that they will be swapped.
         """
-        keyed = {(kind, self._come[kind][part.site][0]): part for part in parts}
+        keyed = {self._key(kind, part.site): part for part in parts}
         if among <= 2:
             keyed = {key: part for key, part in keyed.items() if key not in self._as_swapped}
             self._as_swapped.update(keyed)
@@ -101,6 +101,14 @@ class Arrivals:
         found = zip(keyed, payload.check([*keyed.values()], among), strict=True)
         self._checked |= (faults := {key: fault[:300] for key, fault in found if fault})
         return bool(faults)
+
+    def faults(self, kind: str) -> dict[str, str]:
+        """Say by site what is wrong with those that have been checked."""
+        found = {site: self._checked.get(self._key(kind, site)) for site in self.has_come(kind)}
+        return {site: fault for site, fault in found.items() if isinstance(fault, str)}
+
+    def _key(self, kind: str, site: str) -> tuple[str, Author]:
+        return kind, self._come[kind][site][0]
 
     def _read(self, kind: str, author: Author) -> Contribution | str:
         key = naming.contribution_key(self._round, author, kind)
@@ -111,9 +119,3 @@ class Arrivals:
         if found is None or (found.site, found.kind) != (author.site, kind):
             return "its contribution is missing, or is not its own"
         return found if found.run in ("", self._run) else "its contribution is of another run"
-
-    def faults(self, kind: str) -> dict[str, str]:
-        """Say by site what is wrong with those that have been checked."""
-        keys = {site: (kind, self._come[kind][site][0]) for site in self.has_come(kind)}
-        found = {site: self._checked.get(key) for site, key in keys.items()}
-        return {site: fault for site, fault in found.items() if isinstance(fault, str)}
