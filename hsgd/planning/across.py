@@ -17,6 +17,8 @@ from hsgd.schedule.level import Level
 _REQUESTS_IN_SERIES = 8, 12
 #: What a round's documents, listings and headers take on the leader's link, and for each site.
 BYTES_OF_A_ROUND, _BYTES_OF_A_SITE = 14_000, 3_000
+#: What a round takes of the training thread, beside its passes over the model.
+_SECONDS_TO_OPEN_AND_LAND = 0.006
 #: With rounds in flight together, a turn lasts this many times as long as its upload.
 HEADROOM = 1.35
 #: Past so many of the shortest intervals that hide a round, only every fourth is tried.
@@ -71,7 +73,7 @@ def _store_tier(
     # A site that holds a slice begins it only once the last is done. So a round that is sent ahead
     # would land later by about as much as it shortens the period, and the loss gain nothing.
     occupancy = HEADROOM / transfers if sites <= 2 or has_combiner else 1
-    return Tier(groups, bandwidth * each_way / transfers, latency, occupancy)
+    return Tier(groups, bandwidth * each_way / transfers, latency, occupancy, _SECONDS_TO_OPEN_AND_LAND)
 
 
 def first_levels(

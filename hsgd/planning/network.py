@@ -43,18 +43,21 @@ class Tier:
         latency: the seconds that the smallest message takes.
         occupancy: the share of a round's time during which it keeps the next one off the link.
             Between two sites and a store it is below 1: one goes up while another comes down.
+        overhead: the seconds for which even a hidden round holds up training, whatever its size.
     """
 
     groups: Sequence[Sequence[int]]
     bandwidth: float
     latency: float = 0.0
     occupancy: float = 1.0
+    overhead: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", Level(1, groups=self.groups).groups)
         require_within("bandwidth, in bytes a second,", self.bandwidth, 1e-3, 1e18)
         require_within("latency", self.latency, 0, 1e9)
         require_within("occupancy", self.occupancy, 1e-3, 1)
+        require_within("overhead", self.overhead, 0, 1e9)
 
     @property
     def speed(self) -> str:

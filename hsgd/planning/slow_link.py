@@ -124,13 +124,15 @@ def outlook(network: Network, workload: Workload, level: Level, period: int) -> 
         max((flight - hidden) / together, occupancy * flight - turn, 0)
         for flight in flights(network, workload, level)
     )
-    coding = network.coding * workload.parameters * level.eager
+    # The training thread copies, checks and lands each round. An eager guess costs as much again.
+    passes = network.coding * workload.parameters * (bool(level.overlap_steps) + level.eager)
+    overhead = passes + level.fragments * network.tiers[-1].overhead
     codec = level.compress if isinstance(level.compress, str | None) else "sign"
     doublings = math.log2(max(children, 2))
     rise = doublings * (_BY_STEP_OF_PERIOD * period + _BY_STEP_LATE * level.overlap_steps)
     rise *= _by_length(workload)
     rise += _BY_DOUBLING * (doublings - 1) + _BY_CODEC.get(codec, (0, 0))[children > 2]
-    return (waits + coding) / period, _slowdown(rise)
+    return (waits + overhead) / period, _slowdown(rise)
 
 
 def inner_slowdown(workload: Workload, period: int, children: int) -> float:
