@@ -46,7 +46,7 @@ class Start(Observer):
                 is_auto=engine.given_hierarchy is None,
                 draw_key=(engine.seed, state.last.group.level, state.last.group.interval),
             )
-            exchange.attach(shared, index, buffers, has_founded)
+            exchange.attach(shared, index, buffers, has_founded or self._arrival.has_first_state())
             self._fetch_base()
         membership.catch_up(engine, keep_learning=False)
         if engine.has_ended:

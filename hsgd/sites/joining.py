@@ -190,6 +190,20 @@ class Arrival:
             chain.matrices = [at for at, box in enumerate(boxes) if box.name in flat]
         return self.run.id == site.token
 
+    def has_first_state(self) -> bool:
+        """Whether the site need fetch no snapshot, as it has the founder's weights. Collective.
+
+        Sites often do, from the same seed or the same pretrained model.
+        """
+        site, files = self._site, self.run.start.files
+
+        def is_first_the_newest(member: Member) -> bool:
+            return member.history.snapshot_index().snapshots == [0]
+
+        return site.run(0, is_first_the_newest, bool) and all(
+            site.dispatch.gather(self._shared.is_as_in(files), 0)
+        )
+
     def look_again(self) -> bool:
         """Say whether the first worker has other frozen tensors than the run. Collective."""
         own = _facts(self._index, self._shared)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hsgd.comm.store.bucket import Damaged
@@ -20,6 +22,7 @@ from hsgd.rules.spread import means_of_variances
 from hsgd.sites import tensor_io
 from hsgd.sites.format import (
     RoundFormats,
+    bytes_of,
     frozen_in,
     gradient_of,
     has_zeros_in,
@@ -116,6 +119,12 @@ class SharedState:
                 yield from _items_of(*self.held[box.name], most, rows, self.formats.is_compact)
         for box, values in self.buffers.items() if writer == 0 else ():
             yield from in_rows("buffer", box, values, most)
+
+    def is_as_in(self, files: Sequence[File]) -> bool:
+        """Whether a snapshot has this rank's very values, by the checksums that it lists."""
+        listed = {replace(entry, start=0, stop=0) for file in files for entry in file.entries}
+        items = (item for item in self.items() if item.box.size)
+        return all(item.entry(0, 0, zlib.crc32(bytes_of(item.values))) in listed for item in items)
 
     def load(self, store: Store, files: Sequence[File]) -> None:
         """Take up a snapshot. Raises ``Damaged``, and must then be given another."""

@@ -2,7 +2,9 @@
 
 import logging
 import shutil
+from contextlib import closing
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 import hsgd
 from hsgd import Level, RunEnded, SharedBatches, SyncError
 from hsgd.sites import joining
+from hsgd.sites.state import SharedState
 from tests.sites.bowls import Site
 from tests.sites.site_jobs import at_once, join, network, train, values
 
@@ -34,6 +37,26 @@ def test_a_requeued_job_gets_the_final_model_and_leaves_it_alone(tmp_path, caplo
         again.push(1)
     assert (again.finish(), again.steps) == (7, 7)
     assert sorted(tmp_path.glob("rounds/*/*")) == before
+
+
+@pytest.mark.parametrize("other", [None, "0.weight", "6.bias", "1.running_mean"])
+def test_a_site_fetches_the_first_model_only_if_its_own_differs(tmp_path, other):
+    levels, first, second = [Level(2, outer_optimizer="flat")], network(), network()
+    if other:
+        second.state_dict()[other].view(-1)[-1] += 1e-12
+    load = mock.patch.object(SharedState, "load", autospec=True, side_effect=SharedState.load)
+    with closing(join(tmp_path, "a", levels, first)), load as loading:
+        join(tmp_path, "b", levels, second).close()
+    assert loading.call_count == bool(other) and torch.equal(values(second), values(first))
+
+
+def test_a_site_with_the_first_model_still_follows_a_run_that_has_begun(tmp_path):
+    levels, first, second = [Level(2, outer_optimizer="flat")], network(), network()
+    with closing(join(tmp_path, "a", levels, first, quorum=1)) as optimizer:
+        train(first, optimizer, 0, 2)
+        join(tmp_path, "b", levels, second, quorum=1).close()
+    assert torch.equal(values(second), values(first))
+    assert not torch.equal(values(second), values(network()))
 
 
 def test_live_sites_may_go_on_after_finish_and_new_ones_after_reopen(tmp_path):

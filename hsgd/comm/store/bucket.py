@@ -8,6 +8,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any, Protocol
 
 from hsgd.comm.background import started
@@ -25,6 +26,8 @@ MOST_DOCUMENT_BYTES = 64 * 2**20
 _SILENCE = 20.0, 60.0
 #: An upload that is slower than this, in bytes a second, has stalled though the store answers.
 _SLOWEST = 8000
+#: A shorter download that breaks just starts over.
+_RESUMED_FROM = 2**20
 _RECONNECT_AFTER, _CONTENDED_AFTER = 1.0, 1.0
 
 
@@ -101,23 +104,15 @@ class ObjectBucket:
     def get(self, key: str, most: int) -> Bytes:
         # A file's size is known beforehand. A document's limit says nothing: nearly all are small.
         expected = most if most < MOST_DOCUMENT_BYTES else 0
-        with self._down.holding(expected), self._request(key) as client:
-            found = client.library.get(client.store, key)
-            if (size := found.meta["size"]) > most:
-                raise Damaged(f"{key} has {size:,} bytes, where {most:,} is the most")
-            return memoryview(found.bytes())
+        with self._down.holding(expected):
+            return self._read(key, None, most)
 
     def ranges(self, key: str, spans: Sequence[Span]) -> Sequence[Bytes]:
-        offsets: list[int] = []
-        fetched: list[memoryview] = []
+        found: dict[int, memoryview] = {}
         for batch in batches_for(spans):
-            starts, stops = zip(*batch, strict=True)
-            with self._down.holding(sum(stops) - sum(starts)), self._request(key) as client:
-                got = client.library.get_ranges(
-                    client.store, key, starts=starts, ends=stops, coalesce=0
-                )
-            offsets += starts
-            fetched += map(memoryview, got)
+            with self._down.holding(sum(stop - start for start, stop in batch)):
+                found |= self._read_side_by_side(key, batch)
+        offsets, fetched = sorted(found), [found[start] for start in sorted(found)]
 
         def bytes_of(start: int, stop: int) -> Bytes:
             first, end = (
@@ -149,6 +144,57 @@ class ObjectBucket:
                 for key in keys:
                     with contextlib.suppress(FileNotFoundError):
                         client.library.delete(client.store, key)
+
+    def _read_side_by_side(self, key: str, spans: Sequence[Span]) -> dict[int, memoryview]:
+        """Return each span's bytes by its start."""
+        long = [span for span in spans if span[1] - span[0] > _RESUMED_FROM]
+        jobs = {span[0]: functools.partial(self._read, key, span, span[1]) for span in long}
+        reads = {at: started(job, "hsgd download", daemon=True)[1] for at, job in jobs.items()}
+        found: dict[int, memoryview] = {}
+        try:
+            if short := [span for span in spans if span[0] not in reads]:
+                starts, ends = zip(*short, strict=True)
+                with self._request(key) as client:
+                    got = client.library.get_ranges(
+                        client.store, key, starts=starts, ends=ends, coalesce=0
+                    )
+                found = dict(zip(starts, map(memoryview, got), strict=True))
+        finally:
+            futures.wait(reads.values())  # They count against the window until they have ended.
+        return found | {at: read.result() for at, read in reads.items()}
+
+    def _read(self, key: str, span: Span | None, most: int) -> memoryview:
+        """A long download that breaks goes on from there, as long as each try brings something.
+
+        A server may cut off a slow reader every time, and then starting over would never end.
+        """
+        data, filled, tag = memoryview(b""), 0, None
+        while not data or filled < len(data):
+            before = filled
+            try:
+                with self._request(key) as client:
+                    found = client.library.get(client.store, key, options=span and {"range": span})
+                    (start, stop), meta = found.range, found.meta
+                    if stop > most:
+                        raise Damaged(
+                            f"{key} has {meta['size']:,} bytes, where {most:,} is the most"
+                        )
+                    if not data and (client.folder or stop - start <= _RESUMED_FROM):
+                        return memoryview(found.bytes())
+                    if not data:
+                        data, tag = memoryview(bytearray(stop - start)), meta["e_tag"]
+                    if (meta["e_tag"], stop - start) != (tag, len(data) - filled):
+                        raise Unreachable(f"{key} was replaced while it was being read")
+                    for piece in map(memoryview, found.stream(_RESUMED_FROM // 4)):
+                        data[filled : filled + len(piece)] = piece
+                        filled += len(piece)
+                    if filled < len(data):
+                        raise Unreachable(f"the download of {key} has ended early")
+            except Unreachable:
+                if filled == before:
+                    raise
+                span = start + filled - before, stop
+        return data
 
     def _write(self, key: str, data: Contents, replace: bool) -> bool:
         if (root := self._client.folder) is not None:

@@ -1,6 +1,7 @@
 """As much of S3 as a site uses, on loopback, with a link and refusals that a test sets."""
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -29,6 +30,8 @@ class StandIn(ThreadingHTTPServer):
         #: Bytes a second, shared by all bodies of over 64 KiB.
         self.rate, self.link = None, threading.Lock()
         self.in_flight = self.most_in_flight = 0
+        #: The connection is closed after so many bytes of a reply.
+        self.cuts_off_after = math.inf
         self.signed_by = []
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.place = {"endpoint": self.endpoint, "allow_http": True}
@@ -77,12 +80,15 @@ class _Request(BaseHTTPRequestHandler):
         with server.lock:
             status, body, headers = error(*answer) if answer else getattr(self, self.kind.lower())()
         self.send_response(status)
-        usual = {"ETag": '"0"', "Last-Modified": "Wed, 21 Oct 2015 07:28:00 GMT"}
+        usual = {"ETag": f'"{id(server.objects.get(self.key))}"'}
+        usual |= {"Last-Modified": "Wed, 21 Oct 2015 07:28:00 GMT"}
         for name, value in (usual | {"Content-Length": len(body)} | headers).items():
             self.send_header(name, str(value))
         self.end_headers()
         for at, stop in self.paced(len(body) * (self.command != "HEAD")):
-            self.wfile.write(body[at:stop])
+            if stop <= server.cuts_off_after:
+                self.wfile.write(body[at:stop])
+        self.close_connection |= len(body) > server.cuts_off_after
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 

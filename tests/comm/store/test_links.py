@@ -96,6 +96,40 @@ def test_ranges_are_right_however_they_are_cut(server, monkeypatch):
         store.ranges("a", [(99_000, 150_000)])
 
 
+@pytest.fixture
+def cut_off(server):
+    """obstore goes on by itself too, but only twice, and in a download's first seconds."""
+    never = {"retry_config": {"max_retries": 0}}
+    store, server.cuts_off_after = Address(URL, server.options | never).open(1), MB // 2
+    store.put("a", random.Random(0).randbytes(4 * MB + 7))
+    return store, server.objects["run/a"]
+
+
+def test_a_download_that_is_cut_off_every_time_comes_whole(cut_off):
+    store, data = cut_off
+    assert store.get("a", len(data)) == data
+    spans = [(2 * MB + 9000, 5 * MB), (3, 2 * MB), (2 * MB + 4500, 2 * MB + 4600)]
+    assert store.ranges("a", spans) == [data[start:stop] for start, stop in spans]
+
+
+def test_a_download_does_not_join_two_versions_of_an_object(server, cut_off):
+    (store, data), newer = cut_off, bytes(len(cut_off[1]))
+
+    def replace_it(request):
+        if "Range" in request.headers:
+            server.objects["run/a"] = newer
+
+    server.answer = replace_it
+    assert store.get("a", len(data)) == newer
+
+
+@pytest.mark.slow
+def test_a_download_that_brings_nothing_is_given_up(server, cut_off):
+    server.cuts_off_after = 0
+    with pytest.raises(SyncError, match="out of reach for 1 s"):
+        cut_off[0].get("a", 5 * MB)
+
+
 class BreaksLate:
     """A clock, and a bucket whose first put fails after an hour."""
 
