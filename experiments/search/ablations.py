@@ -35,6 +35,18 @@ def rule_among(sites: int, per_site: int = 1) -> Rule:
 _USERS = {"inner_rate": 1.0, "decay": 1.0, "forgetting_1": 1.0, "forgetting_2": 1.0}
 _EAGER = {"flatten": ("mean", "guess"), "stay": 0.0, "own_step": 1.0, "momentum_step": 1.0}
 _ONE_BIT = {"up": "sign+", "down": "sign+", "period": 32, "overlap": 7}
+#: These are tried on both tasks, and with ``keep_norm``.
+_LEADS: dict[str, dict[str, Any]] = {
+    f"`keep_norm`{name}": own | {"keep_norm": 1.0}
+    for name, own in {
+        "": {},
+        ", and each part flattened too": {"flatten": ("part", "mean")},
+        ", and the mean whitened by the parts' covariance": {"whitens": True},
+        ", and half the outer rate where nothing is flattened": {"other_rate": 0.5},
+        ", and an outer rate that rises": {"rising": 0.8},
+        ", and a cautious outer step": {"caution": 0.4},
+    }.items()
+}
 #: Changes to the rule among eight sites.
 RULES: dict[str, dict[str, Any]] = {
     "nothing": {},
@@ -61,7 +73,7 @@ RULES: dict[str, dict[str, Any]] = {
     "flattened after the second coding": {"flatten": ("result",)},
     "embeddings and the last layer flattened too": {"all_matrices": True},
     "no flat spectrum": {"flatten": ()},
-    "`keep_norm`": {"keep_norm": 1.0},
+    **_LEADS,
     "no adaptive rate": {"adaptive": 0.0},
     "no `scale_inner`": _USERS,
     "the user's inner rate and decay": {"inner_rate": 1.0, "decay": 1.0},
@@ -82,7 +94,7 @@ ON_DENOISING: dict[str, dict[str, Any]] = {
     "nothing": {},
     "period 40, overlap 9": {"period": 40, "overlap": 9},
     "no overlap": {"overlap": 0},
-    "`keep_norm`": {"keep_norm": 1.0},
+    **_LEADS,
     "no codec": {"up": "exact", "down": "exact"},
     "no flat spectrum": {"flatten": ()},
     "momentum 0.82": {"momentum": 0.82},

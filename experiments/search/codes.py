@@ -90,3 +90,15 @@ def flattened(matrices: Tensor, keep_norm: Tensor) -> Tensor:
     flat = nn.functional.normalize(flat.flatten(-2), dim=-1).reshape_as(flat)
     fit, norm = (flat * matrices).sum((-2, -1), True), matrices.norm(dim=(-2, -1), keepdim=True)
     return flat * fit.lerp(norm, keep_norm.unsqueeze(-1))
+
+
+def whitened(means: Tensor, parts: Tensor) -> Tensor:
+    """Shampoo's step (Gupta et al., 2018), with the parts as its gradients, at the means' norm."""
+
+    def factor(halves: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh((halves @ halves.mT).sum(1, keepdim=True).double())
+        shares = values.clamp(min=0) / values[..., -1:].clamp(min=1e-60) + 1e-5
+        return ((vectors * shares.pow(-0.25).unsqueeze(-2)) @ vectors.mT).float()
+
+    white = nn.functional.normalize(factor(parts) @ means @ factor(parts.mT), dim=(-2, -1))
+    return white * means.norm(dim=(-2, -1), keepdim=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from experiments.search import codes
 from experiments.search.trials import Rule
-from experiments.search.workers import Workers, column
+from experiments.search.workers import Matrix, Workers, column
 from hsgd.replica.chunks import cut_evenly
 
 
@@ -76,6 +76,9 @@ class OuterSteps(Rounds):
         self.momentum = torch.zeros_like(self.anchor)
         self._residuals: dict[tuple[str, int], Tensor | float] = defaultdict(float)
         self._matrices = workers.matrices if self.rule.all_matrices else workers.hidden
+        self._rates = self.own.outer_rate * self.own.other_rate * torch.ones_like(self.anchor)
+        for place, _ in self._matrices:
+            self._rates[..., place] = self.own.outer_rate
         # What each local step adds, and the sum of that since a fragment's last round.
         self._pays_out = any(rule.paid_out for rule in rules)
         self._payment, self._paid = torch.zeros_like(self.anchor), torch.zeros_like(self.anchor)
@@ -114,7 +117,8 @@ class OuterSteps(Rounds):
 
     def _open(self, place: slice, step: int) -> tuple[Tensor, Tensor]:
         """Take the outer step. Return where each site goes on from, and where it should be."""
-        own, rates = self.own, self.own.outer_rate
+        own = self.own
+        rates = self._rates[..., place] * (1 + own.rising * (step / self.setting.steps - 0.5))
         anchor, momentum = self.anchor[..., place], self.momentum[..., place]
         changes = self.sites[:, :, 0, place] - anchor - self._paid[..., place]
         self._paid[..., place] = 0
@@ -124,6 +128,7 @@ class OuterSteps(Rounds):
             guess += rates * (own.own_step * ahead + own.momentum_step * own.momentum**2 * momentum)
         self.sites[..., place] = guess.unsqueeze(2)
         change = self.combined(changes, place)
+        rates *= 1 + own.caution * (change * momentum).sign()
         momentum.mul_(own.momentum).add_(change)
         anchor += rates * self._flat("step", change + own.momentum * momentum, place)
         return guess, anchor.clone()
@@ -146,6 +151,9 @@ class OuterSteps(Rounds):
         mean *= torch.cat(
             [g.expand(-1, 1, n) for g, n in zip(gains.split(1, -1), sizes, strict=True)], -1
         )
+        for own, shape in self._matrices_in(place) if self.rule.whitens else ():
+            matrices = (each[..., own].unflatten(-1, shape) for each in (mean, parts))
+            mean[..., own] = codes.whitened(*matrices).flatten(-2)
         coded = self._coded("down", self._flat("mean", mean, place), place)
         return self._flat("result", coded, place)
 
@@ -166,12 +174,18 @@ class OuterSteps(Rounds):
         if stage not in self.rule.flatten:
             return values
         values = values.clone()
-        for where, shape in self._matrices:
-            if place.start <= where.start < place.stop:
-                part = values[..., where.start - place.start : where.stop - place.start]
-                flat = codes.flattened(part.unflatten(-1, shape), self.own.keep_norm)
-                part.copy_(flat.flatten(-2))
+        for own, shape in self._matrices_in(place):
+            flat = codes.flattened(values[..., own].unflatten(-1, shape), self.own.keep_norm)
+            values[..., own] = flat.flatten(-2)
         return values
+
+    def _matrices_in(self, place: slice) -> list[Matrix]:
+        """Those of a fragment, placed from its start."""
+        return [
+            (slice(where.start - place.start, where.stop - place.start), shape)
+            for where, shape in self._matrices
+            if place.start <= where.start < place.stop
+        ]
 
 
 class SparseLoCo(OuterSteps):

@@ -48,6 +48,8 @@ class Rule:
     flatten: tuple[str, ...] = ()
     #: Whether embeddings and the first and last layers are flattened too.
     all_matrices: bool = False
+    #: Whether the parts' covariance whitens their mean before it is flattened, as in Shampoo.
+    whitens: bool = False
     #: PowerSGD's rank, and how many of 4,096 values SparseLoCo sends.
     rank: int = 0
     top: int = 0
@@ -59,6 +61,13 @@ class Rule:
     forgetting_2: float = 1.0
     outer_rate: float = 1.0
     momentum: float = 0.0
+    #: The outer rate of the tensors that are not flattened, over that of the others.
+    other_rate: float = 1.0
+    #: By how much the outer rate rises from the run's start to its end, over its mean.
+    rising: float = 0.0
+    #: The outer step grows by this share where the change agrees with the momentum in sign, and
+    #: shrinks by it elsewhere (after Liang et al., 2024).
+    caution: float = 0.0
     #: The power of AdaScale's gain, and how far a flattened matrix keeps its norm, from 0 to 1.
     adaptive: float = 0.0
     keep_norm: float = 0.0
