@@ -82,7 +82,7 @@ def anchors_in(state: RuleState | None, level: int) -> Anchors | None:
         return None
 
     def fragments(group: Group) -> Sequence[Fragment]:
-        state.await_rounds(group)  # It may still be writing its anchor.
+        state.in_flight.wait(group)  # It may still be writing its anchor.
         # Until the next step, the state has not followed weights that were loaded or reshaped.
         is_current = state.started and state.fits()
         if is_current and state.expected is not None:

@@ -15,7 +15,7 @@ from hsgd.comm.connection import Connection
 from hsgd.comm.handshake import Header, Operation, on_all
 from hsgd.comm.ranks import RankCommunicator
 from hsgd.comm.traffic import LevelTraffic
-from hsgd.engine import handover, membership, stored, stored_rules
+from hsgd.engine import handover, holding, membership, stored, stored_rules
 from hsgd.engine.context import Context
 from hsgd.engine.intent import Intent
 from hsgd.engine.measurement import Measurement
@@ -138,7 +138,7 @@ class Engine(RoundScheduler):
                     self.state.retime(hierarchy, self.clock)
                 self.adopt(hierarchy, self.state, self.clock)
                 return
-            self.agree_on_parameters()
+            holding.agree_on_parameters(self)
             self.expect(hierarchy.as_json())
             new = self._agreed(build, lambda state: state.describe() if state else [])
             self.land(None)
@@ -156,7 +156,7 @@ class Engine(RoundScheduler):
         """Note that all workers were given the same weights, foreign to the rules' state."""
         self.at_common_point = True
         if self.state is not None:
-            self.state.drop_in_flight()
+            self.state.in_flight.drop()
             self.state.started, self.state.expected = False, None
 
     def own_weights(self) -> contextlib.AbstractContextManager[None]:

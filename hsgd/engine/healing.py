@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from hsgd.comm.handshake import Header, Operation, describe_handshake
+from hsgd.engine import run_anchor
 from hsgd.engine.aggregation import anchors_in
 from hsgd.engine.context import Context
 from hsgd.engine.round import Round
@@ -34,7 +35,7 @@ def raise_or_heal(
     mine = tuple(worker for worker in context.comm.local_workers if worker in broken)
     if state is not None and len(broken) == len(group.workers):
         # Nobody in this job is sound, so it takes the result of the run's other jobs.
-        state.take_anchor()
+        run_anchor.take_anchor(state)
         if context.elastic is not None:
             context.elastic.forget_work("its model was not finite")
     elif state is not None and not replaced:

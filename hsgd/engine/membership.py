@@ -15,7 +15,7 @@ import torch
 
 from hsgd.comm.exchange import ElasticExchange
 from hsgd.comm.handshake import Operation
-from hsgd.engine import handover
+from hsgd.engine import handover, run_anchor
 from hsgd.engine.state import RuleState
 from hsgd.rules.chain import Chain
 from hsgd.rules.description import describe_rule
@@ -120,12 +120,12 @@ def catch_up(scheduler: RoundScheduler, keep_learning: bool) -> bool:
         state.land_deferred(last.group.level, None)
         before = [fragment.chain.anchor.clone() for fragment in last.fragments if keep_learning]
         if (outcome := exchange.catch_up(last.group, scheduler.clock, keep_learning)) == "keep":
-            state.follow_anchor(before)
+            run_anchor.follow_anchor(state, before)
         else:
             _drop_work(scheduler)
             scheduler.turn.began = scheduler.clock  # The steps that were dropped no longer count.
         if outcome == "restart":
-            state.forget_own(scheduler.clock)
+            run_anchor.forget_own(state, scheduler.clock)
     scheduler.has_just_caught_up = True
     _follow_count(scheduler)
     # Errors name the clock, so it should be the run's count wherever the periods allow.
@@ -171,7 +171,7 @@ def finish(scheduler: RoundScheduler) -> bool:
         edited = context.intent.at_the_end(state.last.group) if context.intent else []
         model, buffers = context.parameters, context.payload.buffers
         if took_part := exchange.finish(scheduler.clock, model, buffers, edited):
-            state.take_anchor()
+            run_anchor.take_anchor(state)
         else:
             catch_up(scheduler, keep_learning=True)
     after_round(scheduler, may_pause=not took_part)
@@ -194,7 +194,7 @@ def saved_position(scheduler: RoundScheduler) -> dict[str, Any]:
     """Say where the job stands, for a state dict. Local."""
     exchange, state = _parts_of(scheduler)
     for group in state.in_flight:  # A round's end moves the position.
-        state.await_rounds(group)
+        state.in_flight.wait(group)
     own = {"offset": scheduler.offset, "work": exchange.saved_work(), **asdict(scheduler.turn)}
     return {_POSITION_KEY: exchange.position._asdict() | own}
 
@@ -281,7 +281,7 @@ def _drop_work(scheduler: RoundScheduler) -> None:
     _, state = _parts_of(scheduler)
     scheduler.land(None)
     with torch.no_grad():
-        state.take_anchor()
+        run_anchor.take_anchor(state)
     for fragment in state.last.fragments:
         if fragment.chain.feedback.residual is not None:
             fragment.chain.feedback.residual.stored.zero_()

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hsgd.comm.handshake import Header, Operation
-from hsgd.engine import aggregation, healing, membership
+from hsgd.engine import holding, membership
 from hsgd.engine.context import Context
 from hsgd.engine.group import PARAMETERS_ARE_FIXED
 from hsgd.engine.intent import Intent
 from hsgd.engine.observers import Observer
-from hsgd.engine.round import Outcome, Round
 from hsgd.engine.state import RuleState
 from hsgd.engine.summary import ParameterSummary
 from hsgd.replica.learners import Learner
@@ -39,6 +38,8 @@ class RoundScheduler:
         has_begun: whether the first step, or ``finish()``, has been called.
         loaded_entries: the observers' entries in the last loaded state, for those that come later.
         state: that of the levels' rules, if any keeps state.
+        with_state: the numbers of those levels.
+        everyone: the last level's one group, as a tuple.
         at_common_point: whether no step has been taken since all workers last held the same model.
         untouched: whether nothing has been stepped or loaded yet.
         is_outdated: whether loaded weights are older than the run's, which must replace them.
@@ -87,8 +88,8 @@ class RoundScheduler:
         self.state, self.context.changed_at = state, changed_at
         if state is None and self.context.intent is not None:  # It will not see the next steps.
             self.context.intent.load((), ())
-        self._everyone = (hierarchy.everyone,)
-        self._with_state = self.context.levels_with_state(hierarchy)
+        self.everyone = (hierarchy.everyone,)
+        self.with_state = self.context.levels_with_state(hierarchy)
         depth = len(hierarchy.levels)  # The outermost level goes on counting.
         self.held, self._unlogged = ([0] * depth + self.held)[-depth:], set(range(depth))
         membership.plan_turn(self)
@@ -163,7 +164,7 @@ class RoundScheduler:
                 raise ValueError(PARAMETERS_ARE_FIXED)
             if self.state.started:
                 _log.warning("the parameters have changed, so the level options start afresh")
-            self.state.drop_in_flight()
+            self.state.in_flight.drop()
             self.state = None  # This comes first, to make room.
             self.state = RuleState.of(self.context, self.hierarchy, self.clock)
         return self.state
@@ -183,27 +184,19 @@ class RoundScheduler:
         with self._writing(), own_weights, replicas.at_full_precision():
             yield
 
-    def agree_on_parameters(self) -> None:
-        """Make all workers sync the same parameters, before the levels change. Collective."""
-        self.comm.handshake(self._everyone, Header(Operation.CHANGE_OF_LEVELS, self.clock))
-        own = ParameterSummary.of(self.context.replicas.synced, self._counts)
-        heard = [ParameterSummary(*each) for each in self.comm.gather(self._everyone[0], [*own])]
-        merged, alike = ParameterSummary.merged(heard, [False] * len(heard))
-        if not alike:
-            self._adopt_summary(merged)
-
     def will_move(self) -> bool:
         """Whether a round is due, or lands, after the next step."""
         step = self.clock + 1
-        lands = self.state is not None and bool(self.state.lands_by(step))
-        return lands or step <= self.warmup_steps or bool(self._due_after(step))
+        return self._lands_by(step) or step <= self.warmup_steps or bool(self._due_after(step))
 
     def _may_overshoot(self) -> bool:
         """Whether that round has rules. A plain mean stays among the workers' values."""
         step = self.clock + 1
         top = max((group.level for group in self._due_after(step)), default=-1)
-        lands = self.state is not None and bool(self.state.lands_by(step))
-        return lands or any(level <= top for level in self._with_state)
+        return self._lands_by(step) or any(level <= top for level in self.with_state)
+
+    def _lands_by(self, step: int) -> bool:
+        return self.state is not None and bool(self.state.in_flight.lands_by(step))
 
     def after_step(self) -> None:
         """Count an inner step, and land and hold the rounds that are due after it."""
@@ -248,7 +241,7 @@ class RoundScheduler:
         def take_mean() -> bool:
             with self.stopwatch.timing(Operation.AVERAGED), self.precisely(lasting=False):
                 header = Header(Operation.AVERAGED, self.clock)
-                return self._try_plainly(self._everyone, header).summary is None
+                return holding.try_plainly(self, self.everyone, header).summary is None
 
         self.replace_outdated()
         replicas = self.context.replicas
@@ -282,16 +275,16 @@ class RoundScheduler:
 
     def land(self, step: int | None, finished_after: int | None = None) -> None:
         """Land the rounds in flight that are due by ``step``, or all."""
-        if self.state is not None and self.state.in_flight and self.state.lands_by(step):
+        if self.state is not None and self.state.in_flight and self.state.in_flight.lands_by(step):
             with self.stopwatch.timing("landing"), self.precisely():
                 landed = []
                 for group, outcome in self.state.land(step, finished_after):
-                    self._conclude([group], Operation.ROUND, outcome, replaced=False)
+                    holding.conclude(self, [group], Operation.ROUND, outcome, replaced=False)
                     landed.append(outcome)
                     for observer in self.observers:
                         observer.on_landing(group.level, self.state.groups[group].seconds)
                 for summary in (outcome.summary for outcome in landed if outcome.summary):
-                    self._adopt_summary(ParameterSummary(*summary))
+                    holding.adopt_summary(self, ParameterSummary(*summary))
 
     def route(self, level: int) -> str | None:
         """Say in words how a level's rounds travel, once that is decided."""
@@ -314,7 +307,7 @@ class RoundScheduler:
         taken, level = self.clock, 0
         while True:
             self.show_gradients(finished=True)
-            interval = self._groups_at(level)[0].interval
+            interval = self.groups_at(level)[0].interval
             warming_up = self.clock < self.warmup_steps
             self.clock += 1 if warming_up else interval - self.context.phase(self.clock) % interval
             self.clock = min(self.clock, self.turn.due or self.clock)
@@ -322,14 +315,14 @@ class RoundScheduler:
             most = self._run_due(taken)
             if self.has_ended:
                 return False
-            if most is not None and groups == self._everyone:
+            if most is not None and groups == self.everyone:
                 break
             if most is not None:  # Nothing more can change inside this group.
                 level = max(level, groups[0].level + 1)
         with self.precisely():
             if self.state is not None:
-                self.state.drop_in_flight()
-            if groups[0].level in self._with_state and not warming_up:
+                self.state.in_flight.drop()
+            if groups[0].level in self.with_state and not warming_up:
                 self.held[-1] -= 1  # That round was called off for this one.
                 self._synchronize(Operation.SYNCHRONIZE, None)
             self.clock = most
@@ -340,10 +333,10 @@ class RoundScheduler:
     def _due_after(self, step: int) -> tuple[Group, ...]:
         """List the local groups whose rounds are due. Across sites, the turn has a say."""
         if step <= self.warmup_steps or step == self.turn.due:
-            return self._everyone
+            return self.everyone
         groups = self.comm.due(self.context.phase(step))
-        if self.turn.due is not None and groups == self._everyone:
-            return self._groups_at(groups[0].level - 1) if groups[0].level else ()
+        if self.turn.due is not None and groups == self.everyone:
+            return self.groups_at(groups[0].level - 1) if groups[0].level else ()
         return groups
 
     def _run_due(self, finished_after: int | None) -> int | None:
@@ -356,15 +349,15 @@ class RoundScheduler:
             membership.skip_to_round(self, may_chase=is_training)
         self.at_common_point = False
         self.land(self.clock, finished_after)
-        state = self.state
-        if state and state.in_flight and any(map(state.is_full, self._due_after(self.clock))):
+        flights = self.state.in_flight if self.state else None
+        if flights and any(flights.is_full(e, self.hierarchy) for e in self._due_after(self.clock)):
             self.land(None, finished_after)
         self._follow_membership()
         if self.has_ended or not (groups := self._due_after(self.clock)):
             return None
         # A site of one worker has such an empty round after every step.
-        is_empty = self.hierarchy.workers == 1 and groups != self._everyone
-        is_empty = is_empty and all(level > groups[0].level for level in self._with_state)
+        is_empty = self.hierarchy.workers == 1 and groups != self.everyone
+        is_empty = is_empty and all(level > groups[0].level for level in self.with_state)
         with contextlib.nullcontext() if is_empty else self.precisely():
             if self.clock <= self.warmup_steps:
                 most = self._synchronize(Operation.ROUND, finished_after)
@@ -375,7 +368,7 @@ class RoundScheduler:
                 self._follow_membership()
                 if ends_turn:
                     membership.plan_turn(self)
-        for observer in list(self.observers) if groups == self._everyone else ():
+        for observer in list(self.observers) if groups == self.everyone else ():
             observer.on_global_round(finished=not is_training)
         return most
 
@@ -388,104 +381,20 @@ class RoundScheduler:
         before = watch.communicating, watch.waiting
         with watch.timing(f"round, level {levels[-1]}"):
             for level in levels:
-                most = self._climb([group for group in groups if group.level == level], header)
+                own = [group for group in groups if group.level == level]
+                most = holding.climb(self, own, header)
                 self.held[level] += 1
                 self._log_route(level)
         for observer in self.observers:
             observer.on_round(
                 levels[-1], watch.communicating - before[0], watch.waiting - before[1]
             )
-        if groups == self._everyone:
+        if groups == self.everyone:
             last = self.hierarchy.levels[-1]
             self.at_common_point = not (
                 last.overlap_steps or last.residual_in_model or last.fragments > 1
             )
         return most
-
-    def _climb(self, outermost: list[Group], header: Header) -> int | None:
-        """Hold the rounds inside these groups of one level, innermost first, and then theirs."""
-        if self.state is None:
-            return self._hold_plainly(outermost, header)
-        top, workers = outermost[0].level, {w for group in outermost for w in group.workers}
-        for level in range(top + 1):
-            groups = [group for group in self._groups_at(level) if group.workers[0] in workers]
-            if level in self._with_state:
-                most = self._hold_with_rules(groups, header, level == top)
-            elif level == top or level + 1 in self._with_state:  # Else the next mean covers it.
-                most = self._hold_plainly(groups, header)
-                self.state.follow_model(level, workers)
-        return most
-
-    def _hold_plainly(self, groups: Sequence[Group], header: Header) -> int | None:
-        """Try again until the members sync the same parameters."""
-        while (outcome := self._try_plainly(groups, header)).summary is not None:
-            pass
-        return outcome.all_finished_after
-
-    def _try_plainly(self, groups: Sequence[Group], header: Header) -> Outcome:
-        # A lone worker has nobody to average with. But before other jobs get its model, it too
-        # must look for non-finite values.
-        must_check = self.context.elastic is not None and header.operation is Operation.SYNCHRONIZE
-        follows_inner = header.operation is Operation.ROUND and self.clock > self.warmup_steps
-        anchors = None if follows_inner else aggregation.anchors_in(self.state, groups[0].level)
-        if all(len(group.workers) == 1 for group in groups) and not (must_check or anchors):
-            return Outcome(header.step, False, [], all_finished_after=header.finished_after)
-        header, state, counts = self._announced(header), self.state, self._counts
-        land = state.land_deferred if state and header.finished_after is not None else None
-        outcome = Round(
-            self.context, groups, header, counts, land_deferred=land, anchors=anchors
-        ).run()
-        self._conclude(groups, header.operation, outcome, replaced=True)
-        if outcome.summary is not None:
-            self._adopt_summary(ParameterSummary(*outcome.summary))
-        return outcome
-
-    def _hold_with_rules(self, groups: list[Group], header: Header, top: bool) -> int | None:
-        assert self.state is not None
-        outcomes = self.state.hold(groups, self._announced(header), top)
-        if outcomes and outcomes[0].summary is not None:
-            self._adopt_summary(ParameterSummary(*outcomes[0].summary))
-            return self._hold_with_rules(groups, header, top)
-        for group, outcome in zip(groups, outcomes, strict=False):
-            self._conclude([group], header.operation, outcome, not top or group.fragments == 1)
-        if outcomes:
-            self.state.follow_model(groups[0].level, {w for g in groups for w in g.workers})
-        elif header.finished_after is not None:
-            outcomes = [self.state.in_flight[groups[0]][-1].wait()]
-        return outcomes[0].all_finished_after if outcomes else None
-
-    def _announced(self, header: Header) -> Header:
-        header = self.context.announce(header)
-        if self.state is not None:
-            self.state.grow(self.clock)
-            self.context.refresh()
-        return header
-
-    @property
-    def _counts(self) -> Sequence[int]:
-        return () if self.state is None else self.state.counts
-
-    def _adopt_summary(self, summary: ParameterSummary) -> None:
-        replicas = self.context.replicas
-        replicas.synced.adopt(summary.positions, summary.moving, summary.precision)
-        replicas.widen()
-        if (state := self.renew_state(anyway=not summary.nested)) is not None:
-            for count in summary.counts if summary.nested else ():
-                state.grow(self.clock, count)
-            state.follow_user(self.clock)
-
-    def _conclude(
-        self, groups: Sequence[Group], operation: Operation, outcome: Outcome, replaced: bool
-    ) -> None:
-        """Do what follows any round. It may have ``replaced`` all of its members' tensors."""
-        if broken := outcome.nonfinite:
-            group = next(group for group in groups if broken[0] in group.workers)
-            header = Header(operation, outcome.step)
-            healing.raise_or_heal(self.context, self.state, group, header, broken, replaced)
-        self.rounds_moved += operation is not Operation.AVERAGED
-        self.context.replicas.renew(self.context.rows_of(groups))
-        if tuple(groups) == self._everyone and operation is not Operation.AVERAGED:
-            self.context.replicas.synced.put_to_rest(outcome.frozen)
 
     def _synchronize(self, operation: Operation, finished_after: int | None) -> int | None:
         self.land(None)
@@ -494,20 +403,21 @@ class RoundScheduler:
             state.release_room()
         with self.stopwatch.timing(Operation.SYNCHRONIZE):
             header = Header(operation, self.clock, 0, finished_after)
-            most = self._hold_plainly(self._everyone, header)
+            most = holding.hold_plainly(self, self.everyone, header)
             if self.state is not None:
                 self.state.after_synchronize(self.clock)
         self.held[-1] += 1
         self.at_common_point = True
         return most
 
-    def _groups_at(self, level: int) -> tuple[Group, ...]:
+    def groups_at(self, level: int) -> tuple[Group, ...]:
+        """List a level's groups that have a local worker."""
         return self.hierarchy.groups_with(self.comm.local_workers, level)
 
     def _log_route(self, level: int) -> None:
         if level in self._unlogged and (route := self.route(level)):
             self._unlogged.remove(level)
-            leads = self._groups_at(level)[0].workers[0] in self.comm.local_workers
+            leads = self.groups_at(level)[0].workers[0] in self.comm.local_workers
             if leads and route != self._routes.get(level):
                 _log.info("level %d takes its means by %s", level, route)
             self._routes[level] = route

@@ -160,7 +160,7 @@ def restore(
 ) -> None:
     """Take up a stored state, with what ``prepared`` has returned for it."""
     if scheduler.state is not None:
-        scheduler.state.drop_in_flight()
+        scheduler.state.in_flight.drop()
     scheduler.context.replicas.synced, scheduler.untouched = synced, False
     scheduler.clock, scheduler.offset = schedule.clock, schedule.steps - schedule.clock
     scheduler.at_common_point = schedule.at_common_point
@@ -182,7 +182,7 @@ def restore_outdated(scheduler: RoundScheduler, schedule: Schedule) -> None:
     weights at its next collective call.
     """
     assert scheduler.state is not None
-    scheduler.state.drop_in_flight()
+    scheduler.state.in_flight.drop()
     membership.restart_turn(scheduler, schedule.listeners)
     scheduler.is_outdated = True
     _tell_observers(scheduler, schedule)

@@ -12,9 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from hsgd._torch import tree_leaves, tree_map_only
+from hsgd.engine.in_flight import InFlight
 from hsgd.engine.migration import rules_from_version_1
 from hsgd.engine.round import Outcome
-from hsgd.engine.state import InFlight, RuleState
+from hsgd.engine.state import RuleState
 from hsgd.schedule.level import OPTIONS
 
 VERSION = 2

@@ -8,7 +8,7 @@ import weakref
 import torch
 
 from hsgd._torch import writes_to
-from hsgd.engine import membership
+from hsgd.engine import membership, run_anchor
 from hsgd.engine.engine import Engine
 from hsgd.engine.observers import Observer
 from hsgd.engine.state import RuleState
@@ -106,7 +106,9 @@ class Start(Observer):
     def _take_model_as_anchor(self) -> None:
         state, context = self._state, self._engine.context
         context.refresh()
-        state.copy_from_first_worker([*context.parameters, *context.payload.buffers.values()])
+        run_anchor.copy_from_first_worker(
+            state, [*context.parameters, *context.payload.buffers.values()]
+        )
         state.last.take_model_as_anchor()
         for key, values in state.last.buffers.items():
             values.copy_(context.payload.buffers[key][0])
@@ -114,7 +116,7 @@ class Start(Observer):
     def _fetch_base(self) -> None:
         overwritten, parts = self._arrival.fetch_base()
         if parts:
-            self._state.copy_from_first_worker([part.unsqueeze(0) for part in parts])
+            run_anchor.copy_from_first_worker(self._state, [part.unsqueeze(0) for part in parts])
         if overwritten:
             self._warn(
                 f"{len(overwritten)} frozen tensors, such as {overwritten[0]}, differ from the "

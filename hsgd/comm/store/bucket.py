@@ -158,7 +158,7 @@ class ObjectBucket:
                     got = client.library.get_ranges(
                         client.store, key, starts=starts, ends=ends, coalesce=0
                     )
-                found = dict(zip(starts, map(memoryview, got), strict=True))
+                found = {at: memoryview(data) for at, data in zip(starts, got, strict=True)}
         finally:
             futures.wait(reads.values())  # They count against the window until they have ended.
         return found | {at: read.result() for at, read in reads.items()}
@@ -185,7 +185,7 @@ class ObjectBucket:
                         data, tag = memoryview(bytearray(stop - start)), meta["e_tag"]
                     if (meta["e_tag"], stop - start) != (tag, len(data) - filled):
                         raise Unreachable(f"{key} was replaced while it was being read")
-                    for piece in map(memoryview, found.stream(_RESUMED_FROM // 4)):
+                    for piece in found.stream(_RESUMED_FROM // 4):
                         data[filled : filled + len(piece)] = piece
                         filled += len(piece)
                     if filled < len(data):
