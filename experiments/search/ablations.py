@@ -5,10 +5,12 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from experiments.common.long_tasks import DENOISING, LONG_TASKS, NARROW, STEPS
 from experiments.common.reporting import parser_for, table
+from experiments.common.tasks import LANGUAGE
 from experiments.search.runs import Results
 from experiments.search.trials import Rule, Setting, Trial
 
@@ -103,6 +105,14 @@ ON_DENOISING: dict[str, dict[str, Any]] = {
     "0.15 of the user's rate": {"inner_rate": 0.15},
     "0.8 of the user's rate": {"inner_rate": 0.8},
 }
+#: Among 32 sites with batches of two, and among two with Muon. Both have ``keep_norm``.
+ON_OTHERS: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    "period 20, overlap 4": {"period": 20, "overlap": 4},
+    "no codec": {"up": "exact", "down": "exact"},
+    "outer rate 0.55": {"outer_rate": 0.55},
+    "outer rate 1.15": {"outer_rate": 1.15},
+}
 #: Other numbers of sites, other timings and other lengths, to which the planner is fitted.
 SITES = [(2, 20, 4), (2, 60, 14), (2, 60, 29), (2, 240, 14), (4, 60, 14), (16, 60, 14)]
 SHORT = [(2, 20, 4), (2, 60, 14), (8, 20, 4), (8, 60, 14)]
@@ -120,6 +130,14 @@ def trials_of(steps: int) -> dict[str, Trial]:
         rule = replace(replace(rule_among(8), period=96, overlap=23), **own)
         setting = Setting(DENOISING, 8, steps=steps)
         found[f"denoising: {name}"] = Trial(setting, LONG_TASKS[DENOISING].lr, rule)
+    # Each has the rate that is best for its DDP.
+    others = {
+        "32 sites": (Setting(NARROW, 32, steps=steps, batch=64), 0.032),
+        "Muon": (Setting(LANGUAGE, 2, steps=steps, muon=True), 0.016),
+    }
+    for (case, (setting, lr)), (name, own) in product(others.items(), ON_OTHERS.items()):
+        rule = replace(rule_among(setting.sites), period=68, overlap=20, keep_norm=1.0)
+        found[f"{case}: {name}"] = Trial(setting, lr, replace(rule, **own))
     return found
 
 
