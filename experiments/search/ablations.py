@@ -38,17 +38,15 @@ _USERS = {"inner_rate": 1.0, "decay": 1.0, "forgetting_1": 1.0, "forgetting_2": 
 _EAGER = {"flatten": ("mean", "guess"), "stay": 0.0, "own_step": 1.0, "momentum_step": 1.0}
 _ONE_BIT = {"up": "sign+", "down": "sign+", "period": 32, "overlap": 7}
 #: These are tried on both tasks, and with ``keep_norm``.
-_LEADS: dict[str, dict[str, Any]] = {
-    f"`keep_norm`{name}": own | {"keep_norm": 1.0}
-    for name, own in {
-        "": {},
-        ", and each part flattened too": {"flatten": ("part", "mean")},
-        ", and the mean whitened by the parts' covariance": {"whitens": True},
-        ", and half the outer rate where nothing is flattened": {"other_rate": 0.5},
-        ", and an outer rate that rises": {"rising": 0.8},
-        ", and a cautious outer step": {"caution": 0.4},
-    }.items()
+_TRIED: dict[str, dict[str, Any]] = {
+    "": {},
+    ", and each part flattened too": {"flatten": ("part", "mean")},
+    ", and the mean whitened by the parts' covariance": {"whitens": True},
+    ", and half the outer rate where nothing is flattened": {"other_rate": 0.5},
+    ", and an outer rate that rises": {"rising": 0.8},
+    ", and a cautious outer step": {"caution": 0.4},
 }
+_LEADS = {f"`keep_norm`{name}": own | {"keep_norm": 1.0} for name, own in _TRIED.items()}
 #: Changes to the rule among eight sites.
 RULES: dict[str, dict[str, Any]] = {
     "nothing": {},

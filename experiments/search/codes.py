@@ -100,5 +100,6 @@ def whitened(means: Tensor, parts: Tensor) -> Tensor:
         shares = values.clamp(min=0) / values[..., -1:].clamp(min=1e-60) + 1e-5
         return ((vectors * shares.pow(-0.25).unsqueeze(-2)) @ vectors.mT).float()
 
-    white = nn.functional.normalize(factor(parts) @ means @ factor(parts.mT), dim=(-2, -1))
+    white = factor(parts) @ means @ factor(parts.mT)
+    white /= white.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
     return white * means.norm(dim=(-2, -1), keepdim=True)

@@ -73,7 +73,8 @@ def _store_tier(
     # A site that holds a slice begins it only once the last is done. So a round that is sent ahead
     # would land later by about as much as it shortens the period, and the loss gain nothing.
     occupancy = HEADROOM / transfers if sites <= 2 or has_combiner else 1
-    return Tier(groups, bandwidth * each_way / transfers, latency, occupancy, _SECONDS_TO_OPEN_AND_LAND)
+    speed = bandwidth * each_way / transfers
+    return Tier(groups, speed, latency, occupancy, _SECONDS_TO_OPEN_AND_LAND)
 
 
 def first_levels(
