@@ -195,8 +195,9 @@ class RoundScheduler:
         top = max((group.level for group in self._due_after(step)), default=-1)
         return self._lands_by(step) or any(level <= top for level in self.with_state)
 
-    def _lands_by(self, step: int) -> bool:
-        return self.state is not None and bool(self.state.in_flight.lands_by(step))
+    def _lands_by(self, step: int | None) -> bool:
+        flights = self.state.in_flight if self.state else None
+        return bool(flights and flights.lands_by(step))
 
     def after_step(self) -> None:
         """Count an inner step, and land and hold the rounds that are due after it."""
@@ -275,7 +276,7 @@ class RoundScheduler:
 
     def land(self, step: int | None, finished_after: int | None = None) -> None:
         """Land the rounds in flight that are due by ``step``, or all."""
-        if self.state is not None and self.state.in_flight and self.state.in_flight.lands_by(step):
+        if self.state is not None and self._lands_by(step):
             with self.stopwatch.timing("landing"), self.precisely():
                 landed = []
                 for group, outcome in self.state.land(step, finished_after):

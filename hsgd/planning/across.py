@@ -48,6 +48,13 @@ def through_store(
     return Network([*tiers, last], inside.coding)
 
 
+def with_inside(network: Network, inside: Network) -> Network:
+    """Give all sites the links that one has been seen to have ``inside``."""
+    for at, tier in enumerate(inside.tiers):
+        network = network.with_tier(at, bandwidth=tier.bandwidth, latency=tier.latency)
+    return network
+
+
 def as_store(network: Network, has_combiner: bool) -> Network:
     """Take the last tier's figures for those of each site's link to a store."""
     *inner, own = network.tiers
@@ -127,9 +134,17 @@ def with_interval(
     *inner, last = levels
     late = slow_link.overlap_at(network, workload, last, interval) * bool(last.overlap_steps)
     timed = replace(last, period=interval * last.fragments, overlap_steps=late)
-    cost, periods, _ = planner.with_last(network, workload, inner, timed)
+    return with_inner_periods(network, workload, [*inner, timed])
+
+
+def with_inner_periods(
+    network: Network, workload: Workload, levels: Sequence[Level]
+) -> tuple[float, list[Level]]:
+    """Return the cost with the best periods inside the last level, and the levels with those."""
+    *inner, last = levels
+    cost, periods, _ = planner.with_last(network, workload, inner, last)
     own = (replace(level, period=period) for level, period in zip(inner, periods, strict=False))
-    return cost, [*own, timed]
+    return cost, [*own, last]
 
 
 def own_levels(inside: Network, levels: Sequence[Level]) -> list[Level]:

@@ -39,6 +39,8 @@ _SHORTEST_STEP, _SLOWEST_LINK = 0.01, 600
 _RARER = 4
 #: Workers compare timings after this many global rounds or steps, and gradients after these steps.
 _ROUNDS_BETWEEN, _STEPS_BETWEEN, _SAMPLE_EVERY = 8, 128, 256
+#: Across sites, a level inside the job goes by its timed rounds once it has had so many.
+_LEAST_INNER_ROUNDS = 8
 #: The most seconds a hop that are put down to processors rather than to bandwidth.
 _FIXED_COSTS = 0.01
 #: The gain that a change must promise. Other options may cost an exact mean.
@@ -123,6 +125,7 @@ class Autopilot(Observer):
         if store is not None:
             self._plan_for(store.sites)
         self._timed: set[int] = set()
+        self._timed_inside: Network | None = None
         self._most_latency = [max(2 * each.latency, _FIXED_COSTS) for each in self.network.tiers]
         self._workload = _first_workload(auto, run, self.network, self._model)
         engine.start_automatic(self._first_levels())
@@ -216,11 +219,9 @@ class Autopilot(Observer):
             self._gradients.add(sample.divergence.levels, sample.noise)
         self._sampler.fresh.clear()
         rate = float(run.inner.param_groups[0].get("lr") or 0)
-        own = [*map(_typical, self._round_times, hierarchy.levels)]
+        own = self._take_round_times()
         figures = [finished, rate, self._expected_steps, self._pace.seconds(), *own]
         table = run.poll(Operation.PLANNING, figures)
-        for each in self._round_times:
-            each.clear()
         anyone_finished, rate, steps = (max(row[at] for row in table) for at in range(3))
         if steps > 0 and self._auto.steps is None:
             self._workload = replace(self._workload, steps=int(steps))
@@ -231,7 +232,7 @@ class Autopilot(Observer):
         self._peak_rate = max(self._peak_rate, rate)
         self._step_seconds = self._auto.step_seconds or _smoothed(self._step_seconds, step_seconds)
         if self._store is not None:
-            self._retime()
+            self._retime(round_times)
             return
         fits = self._is_ours(hierarchy)
         if fits and self._auto.network is None:
@@ -247,7 +248,18 @@ class Autopilot(Observer):
         self._decide(workload, hierarchy.levels if fits else None)
         self._pace.restart(ignoring=1)
 
-    def _retime(self) -> None:
+    def _take_round_times(self) -> list[float]:
+        """Return the typical seconds of each level's rounds, or 0 where too few were timed."""
+        # Across sites a review follows every turn, which may have had only one inner round.
+        least = 1 if self._store is None else _LEAST_INNER_ROUNDS
+        found = []
+        for times, level in zip(self._round_times, self._run.hierarchy.levels, strict=True):
+            found.append(_typical(times, level) if len(times) >= least else 0.0)
+            if self._store is None:
+                times.clear()
+        return found
+
+    def _retime(self, round_times: Sequence[float]) -> None:
         """Change the periods and the overlap, if the times of steps and rounds call for that."""
         step_seconds = self._auto.step_seconds or self._retiming.step_seconds or self._step_seconds
         if not step_seconds:
@@ -259,10 +271,20 @@ class Autopilot(Observer):
         current, network = self._run.hierarchy.levels, self.network
         if self._auto.step_seconds is None:  # Otherwise the run must repeat exactly.
             network = self._retiming.as_timed(network, workload, current[-1])
-        if levels := self._retiming.levels(network, workload, current, self._auto.longest):
+        if self._auto.network is None:
+            self._follow_inner_links(current, round_times)
+        longest, inside = self._auto.longest, self._timed_inside
+        if levels := self._retiming.levels(network, workload, current, longest, inside):
             self._run.switch(across.own_levels(self._inside, levels))
             self.network = network
             self._record(f"a step takes {1e3 * step_seconds:.3g} ms, on {self._links()}")
+
+    def _follow_inner_links(self, levels: Sequence[Level], measured: Sequence[float]) -> None:
+        """The probe has timed bare messages, but a round also reads and writes the model."""
+        for at, children in enumerate(self._inside.children):
+            if children > 1 and measured[at]:
+                timed = self._model, levels[: at + 1], measured[at], self._most_latency[at]
+                self._timed_inside = (self._timed_inside or self._inside).explaining(*timed)
 
     def _is_ours(self, hierarchy: Hierarchy) -> bool:
         """A checkpoint may have brought the levels of another network, or of a person."""

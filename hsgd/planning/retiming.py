@@ -13,6 +13,8 @@ from hsgd.planning.across import (
     HEADROOM,
     best_timing,
     least_interval,
+    with_inner_periods,
+    with_inside,
     with_interval,
 )
 from hsgd.planning.network import UNTIMED, Network
@@ -106,9 +108,18 @@ class Retiming:
         return network.children[-1] <= 2 or self._has_combiner
 
     def levels(
-        self, network: Network, workload: Workload, current: Sequence[Level], longest: int
+        self,
+        network: Network,
+        workload: Workload,
+        current: Sequence[Level],
+        longest: int,
+        inside: Network | None = None,
     ) -> list[Level] | None:
-        """Return the levels to go on with, unless the ``current`` ones will do."""
+        """Return the levels to go on with, unless the ``current`` ones will do.
+
+        ``inside`` has this site's own links as they have been timed. Other sites do not know those,
+        so they set only the inner periods.
+        """
         last, self.is_due = current[-1], False
         assert isinstance(last.period, int)
         own, best = last.period // last.fragments, best_timing(network, workload, current, longest)
@@ -120,6 +131,9 @@ class Retiming:
         hides = common >= least_interval(network, workload, last) / _TOLERATED**0.5
         is_good = cost <= _WORTH_NEW_TIMING * planner.predict(network, workload, best).cost
         chosen = kept if hides and is_good else best
+        if inside is not None:
+            network = with_inside(network, inside)
+            chosen = with_inner_periods(network, workload, chosen)[1]
         late, wanted = last.overlap_steps, chosen[-1].overlap_steps
         fits = chosen[-1].period == last.period and wanted / _TOLERATED <= late <= 1.25 * wanted + 1
         if fits and chosen[:-1] != current[:-1]:

@@ -30,6 +30,7 @@ from hsgd.sites.format import (
     stretches_of,
 )
 from hsgd.sites.payload import RankPayload
+from hsgd.sites.regions import covering
 from hsgd.sites.tensor_io import MOMENTUM, Item, ShardBox, in_rows, on_cpu
 
 #: A sample has at least so many values, and one for so many bytes of a part.
@@ -168,18 +169,10 @@ class SharedState:
         stretches = math.ceil(total / size)
         start, items = count % stretches * size, []
         for position, box in held:
-            rows = (box.shape or (1,))[0]
-            width = box.size // rows
-            low, high = max(start // width, 0), min(math.ceil((start + size) / width), rows)
+            for region in covering(box.shape, start, start + size, size // 4):
+                vectors = _vectors(chain, position, box).items()
+                items += [Item(role, box.part(region), on_cpu(e[region])) for role, e in vectors]
             start -= box.size
-            if low >= high:
-                continue
-            vectors = _vectors(chain, position, box)
-            if box.shape:
-                corner = box.corner[0] + low, *box.corner[1:]
-                box = box._replace(corner=corner, shape=(high - low, *box.shape[1:]))
-                vectors = {role: vector[low:high] for role, vector in vectors.items()}
-            items += [Item(role, box, on_cpu(vector)) for role, vector in vectors.items()]
         return items
 
     def receive(self, record: Record, payload: RankPayload) -> None:

@@ -18,6 +18,7 @@ from hsgd.comm.store.bucket import Damaged
 from hsgd.comm.store.documents import Entry, File
 from hsgd.comm.store.fetcher import require_size
 from hsgd.comm.store.store import Store
+from hsgd.sites.regions import Region, cut
 
 #: A file is closed once it has this much; and one of at most that much is fetched whole.
 _FILE_BYTES, _WHOLE_BYTES = 2**24, 2**20
@@ -26,7 +27,6 @@ _MOST_AT_ONCE = 2**25 + 2**21
 _MOST_COPIES = 12
 #: The role of the one vector that a snapshot may hold in bfloat16.
 MOMENTUM = "outer/momentum_buffer"
-Region = tuple[slice, ...]
 #: Boxes of one tensor as they came from the store.
 Boxes = list[tuple[Entry, Tensor]]
 
@@ -53,6 +53,13 @@ class ShardBox(NamedTuple):
     def size(self) -> int:
         """How many values the box has."""
         return math.prod(self.shape)
+
+    def part(self, region: Region) -> ShardBox:
+        """Describe a region of this box."""
+        corner, shape = [*self.corner], [*self.shape]
+        for axis, own in enumerate(region):
+            corner[axis], shape[axis] = corner[axis] + own.start, own.stop - own.start
+        return self._replace(corner=tuple(corner), shape=tuple(shape))
 
     def overlap(self, entry: Entry) -> tuple[Region, Region] | None:
         """Find the values that an entry shares with this box: where they lie in it, and here.
@@ -225,14 +232,10 @@ def in_rows(
         if rows is None or 0 in rows:
             yield Item(role, box, on_cpu(values))
         return
-    first, step = box.corner[0], max(most * box.shape[0] // (box.size * box.dtype.itemsize), 1)
-    rows = range(box.whole[0]) if rows is None else rows
-    stop = min(rows.stop, first + box.shape[0])
-    for at in range(max(rows.start, first), stop, step):
-        own = box._replace(
-            corner=(at, *box.corner[1:]), shape=(min(step, stop - at), *box.shape[1:])
-        )
-        yield Item(role, own, on_cpu(values[at - first : at - first + own.shape[0]]))
+    first, rows = box.corner[0], range(box.whole[0]) if rows is None else rows
+    own = range(max(rows.start - first, 0), min(rows.stop - first, box.shape[0]))
+    for region in cut(box.shape, own, max(most // box.dtype.itemsize, 1)):
+        yield Item(role, box.part(region), on_cpu(values[region]))
 
 
 def most_bytes(boxes: Iterable[ShardBox]) -> int:

@@ -1,13 +1,19 @@
 """Across sites, the automatic mode follows the rounds that it has timed, and then settles."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import torch
 
+import hsgd
 from hsgd import Level, Network, Workload
 from hsgd.comm.exchange import Report
 from hsgd.planning import across
+from hsgd.planning.auto import Autopilot
 from hsgd.planning.retiming import Retiming
+from hsgd.sites import joining
+from tests.sites.site_jobs import network, train
 
 WORKLOAD = Workload(step_seconds=0.07, parameters=2_500_000, tensors=(100_000,) * 25)
 
@@ -61,3 +67,31 @@ def test_turns_grow_where_rounds_pile_up():
 def test_among_more_sites_or_with_small_parts_a_round_lands_before_the_next(case):
     turn, overlap = turn_and_overlap(**case)
     assert 2.1 < overlap < turn < 3.2
+
+
+def levels_with_inner_rounds_of(group, store, seconds):
+    """A site of two workers, whose probe has found them close, is told these times instead."""
+    survey, on_round, times = joining.survey, Autopilot.on_round, iter(seconds)
+    with (
+        mock.patch.object(joining, "survey", lambda site: (2, 300.0, 0.01, survey(site)[3])),
+        mock.patch.object(
+            Autopilot, "on_round", lambda self, at, *_: on_round(self, at, next(times), 0.0)
+        ),
+    ):
+        model, sites = network(), hsgd.Sites(store, "a", quorum=1)
+        inner, auto = torch.optim.AdamW(model.parameters()), hsgd.Auto(longest=32, step_seconds=10)
+        optimizer = hsgd.HSGD(inner, auto, model=model, sites=sites, process_group=group)
+        train(model, optimizer, group.rank(), 100)
+        optimizer.finish()
+        optimizer.close()
+    return optimizer.hierarchy.levels
+
+
+def test_inside_a_site_the_period_follows_slow_rounds_but_not_a_single_one(ranks, tmp_path):
+    cases = {"quick": [1e-3] * 200, "once": [60.0] + [1e-3] * 200, "slow": [3.0] * 200}
+    quick, once, slow = (
+        ranks(2, levels_with_inner_rounds_of, tmp_path / name, seconds)[0]
+        for name, seconds in cases.items()
+    )
+    assert once == quick and quick[0].period == 1 and slow[0].period >= 4
+    assert slow[-1] == quick[-1]  # Other sites count on that.
