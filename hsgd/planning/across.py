@@ -81,7 +81,7 @@ def _store_tier(
     # would land later by about as much as it shortens the period, and the loss gain nothing.
     occupancy = HEADROOM / transfers if sites <= 2 or has_combiner else 1
     speed = bandwidth * each_way / transfers
-    return Tier(groups, speed, latency, occupancy, _SECONDS_TO_OPEN_AND_LAND)
+    return Tier(groups, speed, latency, occupancy, _SECONDS_TO_OPEN_AND_LAND, is_store=True)
 
 
 def first_levels(

@@ -19,6 +19,8 @@ def extra_models(network: Network, levels: Sequence[Level]) -> float:
         buffered = level.has_residual and not level.residual_in_model
         total += held * ((level.sends_changes or has_outer) + has_outer + buffered)
         total += (level.has_mean_residual and children > 2) / group
+        # A site keeps a second copy of its drift term.
+        total += (level.correct_drift and tier.is_store) / child
         # A round's copy, its guess, and a gradient that waits to be flattened.
         passing = bool(level.overlap_steps) * (1 + level.correct_drift) + level.eager
         if isinstance(level.period, int):  # Several fragments may be in flight.

@@ -44,6 +44,7 @@ class Tier:
         occupancy: the share of a round's time during which it keeps the next one off the link.
             Between two sites and a store it is below 1: one goes up while another comes down.
         overhead: the seconds for which even a hidden round holds up training, whatever its size.
+        is_store: whether the children are sites that meet in a store.
     """
 
     groups: Sequence[Sequence[int]]
@@ -51,6 +52,7 @@ class Tier:
     latency: float = 0.0
     occupancy: float = 1.0
     overhead: float = 0.0
+    is_store: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", Level(1, groups=self.groups).groups)

@@ -22,26 +22,17 @@ def coded_by(sender: Sender) -> Iterator[tuple[ChunkAssignment, Tensor]]:
             yield chunk.assignment, wire
 
 
-def write_changes(
+def write_coded(
     shared: SharedState,
     fragment: int,
     coded: Iterable[tuple[ChunkAssignment, Tensor]],
     part: OwnPart,
+    is_gradient: bool = False,
 ) -> None:
-    """Write a fragment's coded chunks into this rank's part."""
+    """Write the coded chunks of a fragment's change, or of its mean gradient, into a part."""
     for chunk, wire in coded:
-        part.write(stretch_of(shared, fragment, chunk).box, wire)
-
-
-def write_gradients(
-    shared: SharedState,
-    fragment: int,
-    coded: Iterable[tuple[ChunkAssignment, Tensor]],
-    part: OwnPart,
-) -> None:
-    """Do the same with the coded chunks of its mean gradient."""
-    for chunk, wire in coded:
-        part.write(gradient_of(stretch_of(shared, fragment, chunk).box), wire)
+        box = stretch_of(shared, fragment, chunk).box
+        part.write(gradient_of(box) if is_gradient else box, wire)
 
 
 def write_model(shared: SharedState, model: Sequence[Tensor], part: OwnPart) -> None:

@@ -12,7 +12,7 @@ from hsgd.comm.exchange import Gradient
 from hsgd.comm.store import naming
 from hsgd.comm.store.documents import File
 from hsgd.sites import uncoded
-from hsgd.sites.chunks import write_changes, write_gradients, write_model
+from hsgd.sites.chunks import write_coded, write_model
 from hsgd.sites.flights import Flight
 from hsgd.sites.own_part import OwnPart
 from hsgd.sites.site import Site, all_files
@@ -61,10 +61,10 @@ class PartWriter:
             gradient is not None,
         )
         if coded is not None:
-            write_changes(shared, fragment, coded, transfer.part)
+            write_coded(shared, fragment, coded, transfer.part)
             self._write_buffers(transfer.part, fragment, buffers)
         if gradient is not None:
-            write_gradients(shared, fragment, gradient.coded, transfer.part)
+            write_coded(shared, fragment, gradient.coded, transfer.part, is_gradient=True)
         return transfer
 
     def model(

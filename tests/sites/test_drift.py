@@ -1,5 +1,6 @@
 """Drift correction across sites: one job's result, and no lasting bias when sites come and go."""
 
+import contextlib
 import copy
 import functools
 
@@ -11,6 +12,7 @@ import hsgd
 from hsgd import Level, SyncError, TopK
 from hsgd.comm.store import frames
 from hsgd.comm.store.bucket import ObjectBucket
+from hsgd.planning.across import as_store
 from hsgd.sites import uplink
 from hsgd.sites.slices import Slices
 from tests.helpers import nesterov
@@ -223,3 +225,19 @@ def test_readers_and_new_sites_fetch_no_gradients(tmp_path, monkeypatch, names):
         file.unlink()
     assert torch.equal(hsgd.Run(tmp_path).model()["weight"], sites[0].x)
     assert torch.equal(Quadratic(tmp_path, "e", RULES["exact"], size=2**12).x, sites[0].x)
+
+
+def test_a_plan_counts_the_second_copy_of_a_sites_term(tmp_path):
+    levels, model = [Level(4, correct_drift=True)], torch.nn.Linear(256, 256, bias=False)
+    with contextlib.closing(join(tmp_path, "a", levels, model, quorum=1)) as optimizer:
+        (fragment,) = optimizer.run.state.groups[optimizer.hierarchy.everyone].fragments
+        kept = fragment.site_term.values.nbytes
+    one_job, workload = (
+        hsgd.Network.regular([2], [1e6]),
+        hsgd.Workload(step_seconds=1, parameters=256**2),
+    )
+    plain, sites = (
+        hsgd.plan(network, workload, levels=levels).memory_bytes
+        for network in (one_job, as_store(one_job, has_combiner=False))
+    )
+    assert sites - plain == kept > 0
