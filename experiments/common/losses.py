@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -13,6 +14,17 @@ from hsgd.cli.train import warm_up_then_cosine
 from hsgd.simulator.optimizers import OptimizerFactory
 
 
+@contextlib.contextmanager
+def without_denormals() -> Iterator[None]:
+    """They slow attention down. The mode is the whole thread's, so it must not outlast a run."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@without_denormals()
 def simulated_losses(
     work: Workload,
     make_optimizer: OptimizerFactory,
@@ -27,7 +39,6 @@ def simulated_losses(
     own weights, with the mean of all workers' BatchNorm statistics.
     """
     torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # They slow attention down.
     sim = Simulator(work.model, lambda loss, _: loss, make_optimizer, levels, workers, seed=seed)
     share, losses = functools.partial(warm_up_then_cosine, steps=evaluated[-1]), []
     sim.attach_scheduler(lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, share))

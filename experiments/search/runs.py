@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from experiments.common.losses import without_denormals
 from experiments.search.rounds import KINDS, Rounds, Synchronous
 from experiments.search.trials import Trial
 from experiments.search.workers import Workers
@@ -25,11 +26,11 @@ def evaluated_at(steps: int) -> list[int]:
     return sorted({max(round(share * steps), 1) for share in _EVALUATED})
 
 
+@without_denormals()
 def curves_of(
     trials: Sequence[Trial], device: str = "cpu", compiled: bool = False
 ) -> dict[Trial, list[float]]:
     """The validation losses of trials that share a setting. The last is that of the final mean."""
-    torch.set_flush_denormal(True)  # They slow attention down.
     trials = sorted(trials, key=lambda trial: repr(trial.rule.structure))
     workers, setting = Workers(trials, torch.device(device), compiled), trials[0].setting
     all_rounds: list[Rounds] = []

@@ -24,8 +24,6 @@ NARROW, STEPS = long_tasks.NARROW, 26
 @pytest.fixture(autouse=True)
 def short_validation(monkeypatch):
     monkeypatch.setattr(long_tasks, "_TESTED", 32)
-    yield
-    torch.set_flush_denormal(False)
 
 
 OURS = replace(ablations.rule_among(4), period=8, overlap=3, up="exact", down="exact")
@@ -44,6 +42,7 @@ def test_runs_in_one_batch_end_where_the_simulator_does():
         work = long_tasks.workload(NARROW, trial.seed)
         setting = inner_optimizers(trial, work.model), [LEVELS[trial.rule]], 4, [STEPS], trial.seed
         assert curve[-1] == pytest.approx(simulated_losses(work, *setting)[-1], rel=2e-3)
+    assert torch.tensor(1e-30) * 1e-10 > 0  # Neither has left denormals switched off.
 
 
 def under_torch(trial):
