@@ -264,7 +264,7 @@ class Arrival:
 
     def _upload_base(self) -> list[File]:
         parts = self._index.base() if self._has_base else ()
-        items = (item for _, box, part in parts for item in tensor_io.in_rows("base", box, part))
+        items = (item for _, box, part in parts for item in tensor_io.in_pieces("base", box, part))
         return self._site.upload(self._folder, "base", items)
 
     def _upload_start(self) -> list[File]:

@@ -31,7 +31,7 @@ from hsgd.sites.format import (
 )
 from hsgd.sites.payload import RankPayload
 from hsgd.sites.regions import covering
-from hsgd.sites.tensor_io import MOMENTUM, Item, ShardBox, in_rows, on_cpu
+from hsgd.sites.tensor_io import MOMENTUM, Item, ShardBox, in_pieces, on_cpu
 
 #: A sample has at least so many values, and one for so many bytes of a part.
 _LEAST_SAMPLE, _BYTES_FOR_A_SAMPLED_VALUE = 256, 256
@@ -119,7 +119,7 @@ class SharedState:
             if box.name in self.held and rows:
                 yield from _items_of(*self.held[box.name], most, rows, self.formats.is_compact)
         for box, values in self.buffers.items() if writer == 0 else ():
-            yield from in_rows("buffer", box, values, most)
+            yield from in_pieces("buffer", box, values, most)
 
     def is_as_in(self, files: Sequence[File]) -> bool:
         """Whether a snapshot has this rank's very values, by the checksums that it lists."""
@@ -255,7 +255,7 @@ def _items_of(
 ) -> Iterator[Item]:
     for role, vector in (vectors := _vectors(chain, position, box)).items():
         own = vector.bfloat16() if is_compact and role == MOMENTUM else vector
-        yield from in_rows(role, box._replace(dtype=own.dtype), own, most, rows)
+        yield from in_pieces(role, box._replace(dtype=own.dtype), own, most, rows)
     for key, value in chain.state_of(position).items() if 0 in rows else ():
         if f"outer/{key}" not in vectors:
             role = "other" if isinstance(value, Tensor) else "number"

@@ -220,7 +220,7 @@ def fill(store: Store, files: Sequence[File], role: str, into: Mapping[ShardBox,
     filling.require_whole((role, box) for box in into)
 
 
-def in_rows(
+def in_pieces(
     role: str,
     box: ShardBox,
     values: Tensor,

@@ -21,7 +21,7 @@ ROLE = "values"
 def items_of(tensors: Mapping[ShardBox, Tensor]) -> Iterable[tensor_io.Item]:
     """Copy these boxes' values to the host, a few rows at a time."""
     for box, values in tensors.items():
-        yield from tensor_io.in_rows(ROLE, box, values.reshape(box.shape))
+        yield from tensor_io.in_pieces(ROLE, box, values.reshape(box.shape))
 
 
 def mean_of(
