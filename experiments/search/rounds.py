@@ -109,7 +109,7 @@ class OuterSteps(Rounds):
         while True:
             is_short = not rule.short_at_first <= step < steps - rule.short_at_last
             divisor, run = 4 if is_short else 1, runs[len(turns) % rule.fragments]
-            step += rule.period // rule.fragments // divisor
+            step += max(rule.period // rule.fragments // divisor, 1)
             overlap = rule.overlap // divisor
             if step + overlap > steps:
                 return turns

@@ -45,6 +45,12 @@ def test_runs_in_one_batch_end_where_the_simulator_does():
     assert torch.tensor(1e-30) * 1e-10 > 0  # Neither has left denormals switched off.
 
 
+def test_averaging_after_every_step_does_not_depend_on_how_the_turns_are_cut():
+    rules = Rule(period=1), Rule(period=1, short_at_first=2)
+    plain, cut = curves_of([Trial(Setting(NARROW, steps=4), 0.01, e) for e in rules]).values()
+    assert cut == pytest.approx(plain)
+
+
 def under_torch(trial):
     work = long_tasks.workload(NARROW, 0)
     inner = inner_optimizers(trial, work.model)(work.model.parameters())

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from experiments.benchmarks.time_to_accuracy import clock, tuning
 from experiments.benchmarks.time_to_accuracy.through_store import Conditions, real_run
+from experiments.benchmarks.time_to_accuracy.tuning import TARGET
 from experiments.common.long_tasks import BATCH, NARROW, workload
 from experiments.common.losses import simulated_losses
 from experiments.common.reporting import kept
@@ -23,8 +24,6 @@ from hsgd import Level
 from hsgd.schedule.hierarchy import levels_from_json
 
 RHOS = 6, 60, 600
-#: The loss to reach, over DDP's final one.
-TARGET = 1.02
 
 
 class Layout(NamedTuple):

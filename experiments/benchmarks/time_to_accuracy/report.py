@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from experiments.benchmarks.time_to_accuracy import clock, race, tuning
-from experiments.benchmarks.time_to_accuracy.contest import RHOS, TARGET, Contest, Entry, Layout
+from experiments.benchmarks.time_to_accuracy.contest import RHOS, Contest, Entry, Layout
 from experiments.common import plots
 from experiments.common.intervals import spread
 from experiments.common.long_tasks import NARROW, workload
@@ -70,7 +70,7 @@ def peers(contest: Contest, tasks: Sequence[str], layout: Layout = TWO) -> list[
         setting = contest.setting(task, layout)
         ddp, theirs = contest.ddp(setting), contest.peers(setting)
         entries = {("hsgd", rho): contest.ours(setting, layout, rho) for rho in RHOS} | theirs
-        target, names = TARGET * statistics.fmean(ddp.finals), [*dict(entries.keys())]
+        target, names = tuning.TARGET * statistics.fmean(ddp.finals), [*dict(entries.keys())]
         links = [f"ρ = {rho}" for rho in RHOS]
         gaps = [(n, *(spread(entries[n, rho].over(ddp)) for rho in RHOS)) for n in names]
         times = [(n, *(_when(entries[n, rho], target) for rho in RHOS)) for n in names]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,11 @@ from experiments.search.trials import Rule, Setting, Trial
 DDP, POWER_SGD, MUON = "DDP", "DDP with PowerSGD", "DDP with Muon"
 AVERAGER, DILOCO, STREAMING = "PyTorch's averager", "torchft's DiLoCo", "Streaming DiLoCo"
 SPARSE = "SparseLoCo"
+#: The loss to reach, over DDP's final one.
+TARGET = 1.02
 #: Outer rates and momenta: DiLoCo's own, and two for runs of fewer rounds.
 _OUTER = (0.7, 0.9), (0.8, 0.7), (1.0, 0.4)
+_SPARSE_RATES = 0.6, 1.0, 1.6, 2.5, 4.0, 6.4
 _MOST_DOUBLINGS = 3
 
 
@@ -24,15 +27,20 @@ def ranked(results: Results, trials: Iterable[Trial]) -> list[Trial]:
     return sorted(listed, key=results.final)
 
 
+def walked(results: Results, ladder: Sequence[Trial], start: int) -> list[Trial]:
+    """Go along a setting's values from the one at ``start``, until both neighbours are worse."""
+    tried, best = set[Trial](), start
+    while not tried >= set(near := ladder[max(best - 1, 0) : best + 2]):
+        tried.update(near)
+        found = ranked(results, [each for each in ladder if each in tried])
+        best = ladder.index(found[0])
+    return found
+
+
 def by_rate(results: Results, trial: Trial) -> list[Trial]:
     """Double or halve the rate until both neighbours are worse."""
-    powers = {0, 1, -1}
-    while True:
-        tried = {replace(trial, lr=trial.lr * 2**power): power for power in sorted(powers)}
-        best = tried[(found := ranked(results, tried))[0]]
-        if {best - 1, best + 1} <= powers or abs(best) == _MOST_DOUBLINGS:
-            return found
-        powers |= {best - 1, best + 1}
+    powers = range(-_MOST_DOUBLINGS, _MOST_DOUBLINGS + 1)
+    return walked(results, [replace(trial, lr=trial.lr * 2**n) for n in powers], _MOST_DOUBLINGS)
 
 
 def tuned_ddp(results: Results, setting: Setting) -> list[Trial]:
@@ -44,7 +52,18 @@ def tuned_ddp(results: Results, setting: Setting) -> list[Trial]:
 
 def trials_of(peer: str, results: Results, setting: Setting) -> list[Trial]:
     """All that were tried of one of ``PEERS``, with the best first."""
-    return ranked(results, PEERS[peer](results, setting))
+    tried = ranked(results, PEERS[peer](results, setting))
+    target = TARGET * results.final(tuned_ddp(results, setting)[0])
+    # A peer that misses the target may still meet it with more rounds.
+    best, rule = tried[0], tried[0].rule
+    period = rule.period // 2
+    while not best.setting.synchronous and period >= rule.fragments:
+        if results.final(tried[0]) <= target:
+            break
+        overlap = min(rule.overlap, period // rule.fragments - 1)
+        tried = ranked(results, [*tried, _with(best, period=period, overlap=overlap)])
+        period //= 2
+    return tried
 
 
 def _power_sgd(results: Results, setting: Setting) -> list[Trial]:
@@ -75,11 +94,18 @@ def _streaming(results: Results, setting: Setting) -> list[Trial]:
 
 
 def _sparse(results: Results, setting: Setting) -> list[Trial]:
-    rates = [{"outer_rate": rate} for rate in (0.6, 1.6, 2.5)]
+    """The fewer values the sites send, the fewer coincide, and the higher the best outer rate."""
+
+    def by_outer_rate(trial: Trial) -> list[Trial]:
+        ladder = [_with(trial, outer_rate=rate) for rate in _SPARSE_RATES]
+        return walked(results, ladder, ladder.index(trial))
+
+    rates = [{"outer_rate": rate} for rate in _SPARSE_RATES]
     decays = [{"error_decay": decay} for decay in (0.9, 0.99)]
     tried = _tuned(results, setting, Rule("SparseLoCo", period=30, top=128), rates, decays)
-    others = (15, 32), (15, 128), (15, 512), (60, 128)
-    return tried + [_with(tried[0], period=period, top=top) for period, top in others]
+    others = [_with(tried[0], period=15, top=top) for top in (32, 128, 512)]
+    tried += [each for other in others for each in by_outer_rate(other)]
+    return [*tried, _with(tried[0], period=60)]
 
 
 def _tuned(
