@@ -246,6 +246,7 @@ def loads_and_measures(group, folder, size):
     return verify.call_count, held.max() / model[0].nbytes, error
 
 
+@pytest.mark.slow
 def test_other_workers_load_one_copy_and_only_the_first_reads(ranks, tmp_path):
     ranks(3, saves_its_number, tmp_path, 2**21 + 3)
     files, copies, errors = zip(*ranks(4, loads_and_measures, tmp_path, 2**21 + 3), strict=True)

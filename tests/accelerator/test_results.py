@@ -21,7 +21,7 @@ def quick_only(names, *quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "name",
     quick_only(
@@ -40,6 +40,7 @@ def test_rounds_options_and_checkpoints(on_stand_in, name, tmp_path):
     cases.assert_follows_the_cpu(on_stand_in, cases.ONE_JOB[name], KIND, tmp_path)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name",
     quick_only(
@@ -55,6 +56,7 @@ def without_float64(function, *args):
     return function(*args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", quick_only(["a checkpoint in mid-round", "eager", "two sites, flat"], "two sites, flat")
 )
@@ -63,6 +65,7 @@ def test_rounds_need_no_float64(on_stand_in, name, tmp_path):
     cases.assert_follows_the_cpu(lambda *a: on_stand_in(without_float64, *a), case, KIND, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_monitor_and_the_tracker_which_need_no_float64(on_stand_in, tmp_path):
     cases.assert_is_monitored_as_the_cpu(
         lambda *args: on_stand_in(without_float64, *args), KIND, tmp_path

@@ -56,6 +56,7 @@ def streams_so_far(case, folder):
     return counts[2:]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("sites", [0, 4])
 def test_overlapped_rounds_keep_to_one_stream(on_stand_in, sites, tmp_path):
     case = cases.Case([Level(2, overlap_steps=1)], sites=sites)

@@ -92,6 +92,7 @@ def test_new_processes_resume_bit_for_bit_at_every_offset(ranks, tmp_path, level
         assert len(results) == len(offsets) and all(torch.equal(each, own) for each in results)
 
 
+@pytest.mark.slow
 def test_sharded_models_resume_bit_for_bit_and_export_whole(ranks, tmp_path):
     levels = every_option()
     expected = ranks(8, save_at_every_step, tmp_path, levels, True, [9, STEPS])

@@ -120,6 +120,7 @@ def daily(data):
     return data.assign_coords(time=pd.date_range("2000-01-01", periods=data.sizes["time"]))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("change", "words", "shown"),
     [

@@ -83,6 +83,7 @@ def test_a_new_job_on_a_finished_run_gets_its_model_file_and_leaves_it_alone(fin
     assert events(finished / "b", "summary")[-1]["value"] == 1
 
 
+@pytest.mark.slow
 def test_the_very_same_command_can_be_requeued(trained):
     model, history = trained / "a" / "model.safetensors", history_in(trained / "store")
     before = model.read_bytes()
@@ -103,6 +104,7 @@ def test_a_job_that_resumes_after_the_end_takes_the_final_model_over_its_checkpo
     assert model.read_bytes() == final and history_in(finished / "store") == history
 
 
+@pytest.mark.slow
 def test_a_late_site_takes_the_steps_that_are_left_and_status_counts_them(finished, capsys):
     hsgd.Run(finished / "store").reopen()
     assert main(command(finished, "b", "--steps=112", data="b")) == 0

@@ -40,6 +40,7 @@ def probing_connections():
     return [row[5].startswith("02") for row in rows if row[3] == "01"]
 
 
+@pytest.mark.slow
 def test_idle_connections_are_probed(tmp_path):
     with sites_or_skip(2) as sites, sites.workers([0, 1]) as pool:
         pool.run(connect_and_save, tmp_path, timeout=60)
@@ -60,6 +61,7 @@ def over_a_long_link():
     return x.detach().unique().tolist(), follow_rate.call_args.args[0].round_trip
 
 
+@pytest.mark.slow
 def test_a_long_links_round_trip_is_measured():
     with sites_or_skip(2, round_trip=0.1) as sites, sites.workers([0, 1]) as pool:
         (values, seconds), other = pool.run(over_a_long_link, timeout=60)

@@ -178,6 +178,7 @@ def resumed(group, directory, cut):
     return torch.equal(model.values, again.values), again.values
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_changed_levels_come_back_with_a_checkpoint(ranks, tmp_path):
     results = [ranks(4, resumed, tmp_path / str(cut), cut) for cut in (2, 9, 16)]

@@ -36,6 +36,7 @@ def test_a_fault_costs_no_more_than_the_steps_since_the_last_checkpoint(expected
     assert {name: result[name] for name in faults.FAILURES if result[name]} == {}
 
 
+@pytest.mark.slow
 def test_the_experiment_would_notice_a_spoiled_tensor(expected):
     fault = faults.Fault("kill", "plain", 0, 8, "step", 0, timeout=20)
     result = faults.inject(fault, expected["options"])
@@ -71,6 +72,7 @@ def test_a_healed_worker_is_left_out_takes_the_result_and_starts_afresh(ranks):
         assert has_state == (rank != 1) and "worker 1" in said[0]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("victims", [[0], [2, 3]], ids=["worker", "site"])
 @pytest.mark.parametrize(
     "levels",

@@ -77,6 +77,7 @@ def test_the_simulator_scales_alike(make):
     assert read(sim.optimizer) == SETTINGS
 
 
+@pytest.mark.slow
 def test_the_rate_follows_the_sites_that_take_part(tmp_path):
     def joined(name, weight):
         inner = adamw([parameter(0.0)])

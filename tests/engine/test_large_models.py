@@ -47,6 +47,7 @@ def by_numpy(options, period, steps):
     return run.x
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("size", "transport"),
     [
@@ -64,6 +65,7 @@ def test_large_messages_and_tensors_arrive_whole(ranks, size, transport, outer):
         np.testing.assert_allclose(extremes, [expected] * 2, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_kernels_and_the_narrow_residual_follow_numpy_and_resume_exactly(ranks):
     options = {"compress": "int4", "overlap_steps": 1}
     setting = Level(2, outer_optimizer=nesterov(), **options), NARROW_RESIDUAL_FROM, None, 7

@@ -61,6 +61,7 @@ def test_a_run_resumes_during_and_at_the_end_of_warm_up(ranks, restart_at):
 FAR = OUTER | {"compress": "sign", "flat": True, "overlap_steps": 1, "fragments": 2, "eager": True}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "options",
     [
@@ -81,6 +82,7 @@ THREE_GROUPS = [[([0, 1], 2), ([2], 2), ([3, 4], 2)], [([0, 1, 2, 3, 4], 4)]]
 TWO_BITS = OUTER | {"compress": "int2", "flat": True, "adaptive_rate": True}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("tree", "last"),
     [
@@ -102,7 +104,7 @@ def test_state_in_host_memory_follows_numpy_through_a_restart(ranks):
     np.testing.assert_allclose(*in_pairs(ranks, options, 0, 6, storage="host"), atol=1e-9)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 2e-6), (torch.bfloat16, 0.04)])
 @pytest.mark.parametrize(
     "last",

@@ -79,6 +79,7 @@ def walk_then_rest(group, codec):
     return x.detach()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("workers", [2, 5])
 @pytest.mark.parametrize("codec", CODECS)
 def test_error_feedback_loses_nothing(ranks, codec, workers):
@@ -97,6 +98,7 @@ def extremes(group, codec):
     return [tensor.detach().unique().tolist() for tensor in tensors]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("codec", CODECS)
 def test_zero_huge_and_tiny_tensors_survive(ranks, codec):
     for zero, huge, tiny, long, empty, scalar in ranks(3, extremes, codec):

@@ -148,6 +148,7 @@ def calls_by_step(group, count):
     return [len(communication(optimizer.step)) for _ in range(4)]
 
 
+@pytest.mark.slow
 def test_only_rounds_communicate_and_tiny_tensors_share_messages(ranks):
     for calls in ranks(4, calls_by_step, 1000):
         assert calls[0] == calls[2] == 0

@@ -17,6 +17,7 @@ from tests.helpers import rows_of
 from tests.testbed import sites_or_skip
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("site_of_rank", "models"), [([0, 1, 0, 0, 1], 1.0), ([0, 0, 1, 1, 2, 2], 4 / 3)]
 )

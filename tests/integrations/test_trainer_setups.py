@@ -41,6 +41,7 @@ def averaging_weights(folder, name, ours):
     return module.seen, flat(saved.values()), flat(module.parameters())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["mean", "swa"])
 def test_lightnings_averaging_callbacks_give_what_they_do_under_ddp(pair, tmp_path, name):
     ours, ddp = (
@@ -149,6 +150,7 @@ def best_on_own_disks(folder):
     return flat(trainer.model.parameters()), left, trainer.hsgd.timeout.seconds, steps
 
 
+@pytest.mark.slow
 def test_the_trainer_ends_on_the_best_model_and_prunes_with_no_shared_disk(pair, tmp_path):
     for final, *rest in pair(as_under_torchrun, best_on_own_disks, tmp_path):
         assert final.tolist() == [pytest.approx(5 * (1 - 0.9**9))] * 2  # the nearest to 3
@@ -231,6 +233,7 @@ def check_run(pool, trainer, folder, several, shards):
             torch.testing.assert_close(flat(hsgd.load_mean(saved).values()), expected(4))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("trainer", [in_lightning, in_the_trainer, in_accelerate])
 def test_several_optimizers_train_save_and_resume(pair, tmp_path, trainer):
     check_run(pair, trainer, tmp_path, True, 1)

@@ -47,7 +47,7 @@ def together(pair, single, trainer, large, small):
         return [*first.result(), *second]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @each_trainer
 @pytest.mark.parametrize("length", [{"max_steps": 40}, {"epochs": 4, "data": range(80)}])
 def test_a_site_that_joins_at_step_30_of_40_takes_the_last_ten(pair, tmp_path, trainer, length):
@@ -79,6 +79,7 @@ def test_a_return_from_a_pause_goes_on_where_the_run_is(single, tmp_path, traine
         assert saved >= {"checkpoint-30", "checkpoint-36"}
 
 
+@pytest.mark.sampled(3)
 @each_trainer
 @pytest.mark.parametrize("resume", [None, 10])
 def test_on_a_finished_run_it_ends_with_the_final_model(single, tmp_path, trainer, resume):

@@ -220,7 +220,7 @@ def run(trainer, folder, precision, resume):
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("trainer", [with_lightning, with_accelerate, with_trainer])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_trainer_matches_the_plain_loop_and_resumes(pair, tmp_path, trainer, precision):
     mean, expected = pair(plain_loop, precision)[0]
     for saved, final, evaluated, talking in pair(run, trainer, tmp_path, precision, False):
@@ -245,6 +245,7 @@ def test_a_trainer_takes_the_automatic_mode(pair, tmp_path, trainer):
         assert 8 in talking and not talking & {2, 3, 5, 6, 7}  # its first period is 8
 
 
+@pytest.mark.slow
 def test_an_overflow_on_one_worker_under_lightning_costs_no_round(pair, tmp_path):
     (_, first, *_), (_, second, *_) = pair(run, with_lightning, tmp_path, "overflow", False)
     assert torch.equal(first, second) and first.isfinite().all()
@@ -335,6 +336,7 @@ def lightning_and_schedule_free(_, __, validate, watch):
     return None, flat(module.parameters())
 
 
+@pytest.mark.slow
 def test_lightning_validates_a_schedule_free_model_without_disturbing_it(pair):
     first, second = pair(run, lightning_and_schedule_free, None, None, 1)
     undisturbed = pair(run, lightning_and_schedule_free, None, None, 0)[0]

@@ -103,6 +103,7 @@ def assert_of_all_samples(mean, variance):
     np.testing.assert_allclose(variance, pooled.var(0), rtol=3e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("level", "is_given"),
     [(Level(2), False), (Level(5, compress="int8"), True), (Level(4, overlap_steps=1), True)],
@@ -152,6 +153,7 @@ def test_close_says_if_the_model_is_one_workers(ranks, ending, tmp_path):
     assert ranks(2, closed_after, ending, tmp_path) == [[True] * (ending == "a step")] * 2
 
 
+@pytest.mark.slow
 def test_so_does_the_exit_of_a_script_that_has_dropped_its_optimizer(tmp_path):
     script = """if True:
         import sys, torch, hsgd

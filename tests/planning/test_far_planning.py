@@ -137,6 +137,7 @@ def automatically(group, folder):
     return flat(model.parameters()), sent
 
 
+@pytest.mark.slow
 def test_the_automatic_mode_sends_no_whole_model_and_survives_a_checkpoint(ranks, tmp_path):
     sim = Simulator(perceptron(), loss, torch.optim.AdamW, SLOW, 4)
     for step in range(40):

@@ -121,7 +121,7 @@ def assert_unused_rows_are_still(weights):
     assert (weights["words.weight"][1:8] != first[1:8]).all()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("habit", ["pruned", "pruned later", "pruned last"])
 def test_pruned_weights_and_unused_rows_stay_as_they_are(automatic, habit):
     for weights, seen, _ in automatic(habit):
@@ -129,6 +129,7 @@ def test_pruned_weights_and_unused_rows_stay_as_they_are(automatic, habit):
         assert_unused_rows_are_still(weights)
 
 
+@pytest.mark.sampled(3)
 def test_an_edit_is_neither_doubled_nor_blurred(automatic):
     for weights, seen, _ in automatic("edited"):
         # Adam's momentum still moves the bias a little.
@@ -136,14 +137,14 @@ def test_an_edit_is_neither_doubled_nor_blurred(automatic):
         assert (weights["layers.1.bias"] - 5).abs().max() < 0.01
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("least", [0.0, 0.1])
 def test_no_round_breaks_the_inner_optimizers_bound(automatic, least):
     for _, seen, _ in automatic(least):
         assert min(lowest for _, lowest, _ in seen) == pytest.approx(least, abs=1e-8)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("codec", [None, "bf16", "int8", "int4", "int2", hsgd.TopK(0.5), "sign"])
 @pytest.mark.parametrize(
     "outer", [None, nesterov(0.7, 0.5), "flat"], ids=["mean", "Nesterov", "flat"]

@@ -163,6 +163,7 @@ def simulate(skew, steps, decay=1.0):
     return sim
 
 
+@pytest.mark.slow
 def test_the_automatic_mode_answers_skew_and_a_falling_rate():
     alike, skewed = (simulate(skew, 40).hierarchy.levels[-1] for skew in (0, 30))
     assert not alike.correct_drift and skewed.correct_drift and skewed.period <= alike.period
@@ -188,6 +189,7 @@ def automatically(group, directory):
     return values, same, levels, other.steps, flat(again.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_it_decides_on_ranks_as_in_the_simulator_and_survives_a_checkpoint(ranks, tmp_path):
     sim, results = simulate(30, 30), ranks(4, automatically, tmp_path)

@@ -87,6 +87,7 @@ def levels_with_inner_rounds_of(group, store, seconds):
     return optimizer.hierarchy.levels
 
 
+@pytest.mark.slow
 def test_inside_a_site_the_period_follows_slow_rounds_but_not_a_single_one(ranks, tmp_path):
     cases = {"quick": [1e-3] * 200, "once": [60.0] + [1e-3] * 200, "slow": [3.0] * 200}
     quick, once, slow = (

@@ -355,6 +355,7 @@ def test_a_series_is_asked_for_its_zone_and_unit_too():
             read(**given)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("filler", ["\n", "x\n"])
 def test_lines_outside_the_table_take_no_memory(filler, site):
     text = "Title" + "," * 190 + "\n" + lines(iso) + filler * 100_000

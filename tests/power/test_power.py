@@ -31,6 +31,7 @@ def cheapest_of_all(costs, speeds, work, quorum, shortest):
     return runs[valid], (runs[valid] * costs).sum((1, 2)).min()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(24))
 def test_the_solver_matches_brute_force(seed):
     random = np.random.default_rng(seed)

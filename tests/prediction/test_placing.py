@@ -85,6 +85,7 @@ def faults_of(path):
     ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "data",
     [
@@ -112,6 +113,7 @@ def test_a_projected_netcdf_keeps_its_place(model, tmp_path, data):
     assert place_of(f"netcdf:{nc}:a") == pytest.approx(wanted, abs=1e-7)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("units", "factor"), [("rad", 1), ("microradian", 1e6)])
 def test_a_geostationary_images_angles_become_metres(model, tmp_path, units, factor):
     # The worked example of the GOES-R Product User's Guide.

@@ -106,6 +106,7 @@ def quantised_run(group, kind, directory):
     return optimizer.traffic()[0].bytes_sent, said
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", ["int8", "nf4", "float8"])
 def test_a_quantised_base_is_copied_once_and_resumes(ranks, kind, tmp_path):
     assert all(sent < 50_000 and not said for sent, said in ranks(2, quantised_run, kind, tmp_path))
@@ -145,7 +146,7 @@ def freeze_and_thaw(group, name, frozen_from, size):
 
 @pytest.mark.parametrize("frozen_from", [5, 6], ids=["at a round", "in mid-period"])
 @pytest.mark.parametrize("name", LEVELS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_a_weight_frozen_in_mid_run_stays_stops_travelling_and_thaws(ranks, name, frozen_from):
     first, second, third = ranks(3, freeze_and_thaw, name, frozen_from, 50_000)
     still = [each[0] for history in (first, second, third) for each in history[7:20]]
@@ -172,6 +173,7 @@ def thawing(group, levels, thaws_at, batches):
     return flat(tensors).tolist(), said
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("thaws_at", "batches"),
     [

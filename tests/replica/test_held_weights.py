@@ -62,6 +62,7 @@ def small_steps(group, level, mastered, directory):
     return [*history, final.item()]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "level",
     [
@@ -157,6 +158,7 @@ def with_all_ranks(group, *args):
     return towards(subgroup(0, 1), *args) if subgroup(0, 1) and group.rank() < 2 else None
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "level", "across"),
     [

@@ -146,6 +146,7 @@ def two_wrappers(group, periods, reverse):
     return flat(model).tolist(), [each.steps for each in wrappers], said
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("periods", "reverse"), [((1, 1), False), ((50, 3), False), ((9, 9), True)]
 )

@@ -21,6 +21,7 @@ def until_it_ends(site):
     return site.steps, site.value
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("overlap", [0, 3])
 def test_sites_pause_resume_and_stop_at_one_round(tmp_path, overlap):
     levels = [Level(5, overlap_steps=overlap)]

@@ -28,6 +28,7 @@ def test_the_ages_of_the_snapshots_about_double_at_any_length_of_the_run():
         assert all(old <= 3 * young for young, old in itertools.pairwise(ages))
 
 
+@pytest.mark.slow
 def test_old_rounds_and_pins_stay_loadable_and_the_rest_goes(tmp_path):
     a, run = Site(tmp_path, "a", [Level(1, compress="bf16")], size=256), hsgd.Run(tmp_path)
     pins = [a.push(steps) and run.keep() for steps in (5, 1, 7)]
@@ -93,6 +94,7 @@ class Own(torch.optim.SGD):
         super().__init__(parameters, 0.7, 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "level",
     [
@@ -148,7 +150,7 @@ def rates_of(site, scheduler, until_step):
     return rates
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("kind", SCHEDULERS)
 def test_a_schedule_goes_back_too_even_from_a_checkpoint_after_the_spike(tmp_path, kind):
     a, run = Site(tmp_path / "store", "a", momentum=0.5), hsgd.Run(tmp_path / "store")
@@ -169,6 +171,7 @@ def test_a_schedule_goes_back_too_even_from_a_checkpoint_after_the_spike(tmp_pat
     assert {step: live[step] for step in again} == pytest.approx(again)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loading", [{}, pytest.param({"num_workers": 1}, marks=pytest.mark.slow)])
 def test_the_data_goes_back_so_that_each_sample_is_in_the_model_once(tmp_path, loading):
     sites = [Site(tmp_path, name, 3, quorum=2, size=240, grace=2) for name in "ab"]

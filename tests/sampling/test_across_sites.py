@@ -29,6 +29,7 @@ def require_each_once(store, model, epochs=1):
     assert (model > 0).all()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("level", "how"),
     [
@@ -55,6 +56,7 @@ def test_sites_count_by_their_samples(tmp_path):
     assert small.batches.progress == large.batches.progress == 8 / SIZE
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("ending", ["dies", "leaves", "finishes"])
 def test_what_a_site_has_taken_goes_to_the_others(tmp_path, ending):
     stays, goes = (site_with(tmp_path, name, grace=1) for name in "ab")

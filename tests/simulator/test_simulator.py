@@ -202,11 +202,13 @@ def test_it_matches_real_ranks_on_random_trees(ranks, case, model_name, optimize
     check_against_ranks(ranks, model_name, optimizer_name, levels_of(case[0]), case[1], warmup)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_matches_real_ranks(ranks, name):
     check_against_ranks(ranks, "batch norm", name, PAIRS, [1, 2, 3])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_matches_real_ranks_and_is_vectorised_if_it_can_be(ranks, name):
     sim = check_against_ranks(ranks, name, "by shape", PAIRS, [1, 2, 3])

@@ -52,6 +52,7 @@ def test_a_site_whose_rate_is_100_times_too_high_is_left_out_for_as_long_as_that
     assert records(tmp_path)[-1]["suspects"] == {}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("where", ["0.weight", "1.running_var"])
 @pytest.mark.parametrize("level", [Level(4), pytest.param(STREAMING, marks=pytest.mark.slow)])
 def test_values_of_1e6_stay_out_of_rounds_and_of_the_end(tmp_path, level, where):

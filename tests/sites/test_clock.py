@@ -99,7 +99,7 @@ def run_to(store, steps):
     site.optimizer.close()
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("on", ["optimizer", "inner"])
 @pytest.mark.parametrize("kind", SCHEDULES)
 def test_a_late_and_a_slow_site_train_at_the_runs_rate(tmp_path, kind, on):
@@ -193,6 +193,7 @@ def test_all_steps_of_a_site_that_is_slower_by_graces_are_heard(tmp_path, overla
     assert fast.value == slow.value and "drops" not in caplog.text
 
 
+@pytest.mark.slow
 def test_finish_waits_for_a_live_site_beyond_the_timeout(tmp_path):
     sites = [Site(tmp_path, name, 100, grace=0.4, timeout=timedelta(seconds=1.5)) for name in "ab"]
     ends = at_once(lambda: sites[0].finish(40), lambda: sites[1].finish(40, amount=3, seconds=0.06))

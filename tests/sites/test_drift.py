@@ -99,6 +99,7 @@ def test_the_others_reach_their_own_optimum_once_a_site_has_gone(tmp_path, rule,
         assert error_of([*staying, going]) < NEAR
 
 
+@pytest.mark.slow
 def test_a_site_that_is_left_alone_reaches_its_own_optimum(tmp_path):
     alone, going = started(tmp_path, "ab", RULES["exact"])
     going.optimizer.close()

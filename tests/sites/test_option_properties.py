@@ -139,7 +139,7 @@ FEDERATED = {
 }
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(14)
 @pytest.mark.parametrize("case", FEDERATED)
 def test_drift_and_draws_follow_numpy_on_sites_of_several_workers(ranks, case):
     count, *options = FEDERATED[case]
@@ -282,7 +282,7 @@ def poisoned(_, store, last, victims, at):
     return flat(model.parameters()), said
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("at", [3, 11], ids=["in training", "at the end"])
 @pytest.mark.parametrize("victims", [[1], [0, 1], [2, 3]], ids=["worker", "leader", "site"])
 @pytest.mark.parametrize(

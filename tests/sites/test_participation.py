@@ -140,6 +140,7 @@ def test_the_healthy_sites_stand_in_for_a_drawn_one_that_is_not_finite(tmp_path)
     assert ends[0] == ends[1] and 3 <= ends[0] <= 4.5
 
 
+@pytest.mark.slow
 def test_a_pause_and_unequal_ends_keep_all_sites_together(tmp_path):
     sites, run = [*sites_in(tmp_path, "abc", 0.3, quorum=3).values()], hsgd.Run(tmp_path)
     in_step(sites, 2)
@@ -167,7 +168,7 @@ def test_with_drift_correction_the_optimum_is_that_of_all_sites_there(tmp_path, 
     assert error_of(staying) < 1e-5
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("loading", [{"num_workers": 1}, {}], ids=["prefetched", "as needed"])
 @pytest.mark.parametrize("overlap", [2, 0])
 def test_each_sample_is_committed_once(tmp_path, overlap, loading):

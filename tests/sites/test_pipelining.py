@@ -50,7 +50,7 @@ class Counting:
         return [tensor.mean().item() for tensor in self.model]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("rule", RULES)
 def test_sites_equal_one_job_through_a_restart(tmp_path, monkeypatch, rule, count):
@@ -142,6 +142,7 @@ def test_a_site_that_misses_rounds_keeps_the_work_of_all_that_were_in_flight(tmp
     assert len(set(parts)) == len(parts)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("order", ["pause", "set_quorum", "rewind", "stop"])
 def test_it_obeys_orders(tmp_path, order):
     site, run = Counting(tmp_path, "a"), hsgd.Run(tmp_path)
@@ -205,6 +206,7 @@ def test_a_site_that_joins_ends_its_first_turn_with_the_others(tmp_path):
     assert [part["turn_steps"] for part in records(tmp_path)[1]["parts"]] == [20, 12]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("new", "landings"),
     [

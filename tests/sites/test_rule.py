@@ -85,6 +85,7 @@ def test_the_workers_of_one_job_compare_tensor_rates_too(ranks):
     assert all(ranks(2, workers_with_other_rates))
 
 
+@pytest.mark.slow
 def test_three_compressed_sites_resume_exactly(tmp_path):
     store, levels = tmp_path / "store", [Level(2, compress="int4", outer_optimizer=nesterov())]
     with jobs(store, 3, levels) as running:
@@ -97,6 +98,7 @@ def test_three_compressed_sites_resume_exactly(tmp_path):
         close(all_train(running, 6)[2], values(one_job(levels, [1, 2, 3], 11).worker_model(2)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "outer",
     [nesterov, lambda rate=0.7: lambda p: torch.optim.SGD(p, rate, 0.9, nesterov=True)],

@@ -90,6 +90,7 @@ def with_nan(monkeypatch, site):
     monkeypatch.setattr(OwnPart, "write", spoiled)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("site", ["a", "c"], ids=["the closer's", "another's"])
 @pytest.mark.parametrize(
     ("spoil", "cause"),
@@ -127,6 +128,7 @@ def test_a_frozen_base_is_stored_once_and_fetched_only_by_who_lacks_it(tmp_path)
     assert_close(hsgd.load_mean(tmp_path), dict(models[0].state_dict()))
 
 
+@pytest.mark.slow
 def test_the_store_stays_bounded_and_holds_only_json_and_safetensors(tmp_path):
     job, counts = Job(tmp_path, "a", [Level(1)], quorum=1), []
     for _ in range(3):

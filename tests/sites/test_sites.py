@@ -51,7 +51,7 @@ RULES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("rule", RULES)
 def test_sites_equal_one_job_and_a_late_one_takes_their_state(tmp_path, rule, count):
@@ -102,6 +102,7 @@ def as_sites(group, store, sizes, levels, sharded):
     return values(model), optimizer.traffic()[-1]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("rule", ["plain", "streaming", "far"])
 def test_sites_of_unlike_sizes_equal_one_job(ranks, tmp_path, rule):
     results = ranks(
@@ -170,6 +171,7 @@ class Scalar:
         return self.x.item()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("missed", "kept"), [(1, 100), (3, 100), (5, 0), (40, 0)])
 def test_a_late_sites_learning_goes_into_its_next_round_unless_it_is_stale(tmp_path, missed, kept):
     ahead, late = Scalar(tmp_path, "a"), Scalar(tmp_path, "b")
@@ -179,6 +181,7 @@ def test_a_late_sites_learning_goes_into_its_next_round_unless_it_is_stale(tmp_p
     assert at_once(lambda: ahead.push(0), lambda: late.push(0)) == [missed + 0.75 * kept / 2] * 2
 
 
+@pytest.mark.slow
 def test_a_new_site_that_overlaps_goes_straight_to_the_open_round(tmp_path):
     level = Level(2, overlap_steps=1)
     ahead, late = Scalar(tmp_path, "a", level, grace=2), Scalar(tmp_path, "b", level, 2, 2)

@@ -43,7 +43,7 @@ def tally_of(site):
     return site.optimizer.run.context.elastic.site.store.tally
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(14)
 @pytest.mark.parametrize("combiner", [True, False])
 @pytest.mark.parametrize("rule", RULES)
 def test_the_result_is_one_jobs(tmp_path, monkeypatch, combining, rule, combiner):
@@ -70,6 +70,7 @@ def test_the_result_is_one_jobs(tmp_path, monkeypatch, combining, rule, combiner
     assert serving is None or serving.result(60) == 4
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("combiner", "up", "down"), [(False, 1.3, 2.2), (True, 1.1, 1.1)])
 def test_the_busiest_of_eight_sites_moves_few_parts(
     tmp_path, monkeypatch, combining, combiner, up, down

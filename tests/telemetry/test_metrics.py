@@ -37,6 +37,7 @@ def on_metrics_puts(monkeypatch, action):
     monkeypatch.setattr(ObjectBucket, "put", watched)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("overlap", [0, 2])
 def test_each_round_has_its_own_steps_means_by_weight(tmp_path, overlap):
     level = [Level(4, overlap_steps=overlap)]
@@ -211,6 +212,7 @@ def test_a_damaged_document_is_left_out_and_a_later_version_refused(tmp_path, ca
         entries(tmp_path)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("overlap", [0, 1])
 def test_a_sick_sites_loss_enters_no_mean(tmp_path, overlap):
     level = [Level(3, overlap_steps=overlap)]

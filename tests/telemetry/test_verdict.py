@@ -35,6 +35,7 @@ def page_of(folder, usual, slow=None):
     return (folder / "report.html").read_text()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("usual", "slow", "limit", "advice"),
     [

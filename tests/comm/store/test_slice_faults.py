@@ -91,7 +91,7 @@ class SlicingWorld(World):
         return (CombiningJob if name == COMBINER else SlicingJob)(self, name, period)
 
 
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(32)
 @pytest.mark.parametrize("seed", range(32))
 def test_faults_at_any_operation_leave_one_outcome(seed, monkeypatch):
     monkeypatch.setattr(slicing, "_LEAST_FETCHED", 1)

@@ -15,7 +15,7 @@ def require_one_history(world):
     assert len(set(states[-1])) == len(states[-1])
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("seed", range(48))
 def test_faults_at_any_operation_leave_one_history(seed):
     world, count = World(seed, 0.012, quorum=1 + seed % 3 // 2 + seed % 2), 3 + seed % 5 // 3
