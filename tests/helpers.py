@@ -130,6 +130,8 @@ def warnings_said():
     texts = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # The ranks are shared, so these may come from what an earlier test has dropped.
+        warnings.simplefilter("ignore", ResourceWarning)
         yield texts
     texts += [str(each.message) for each in caught]
 
