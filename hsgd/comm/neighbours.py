@@ -12,6 +12,7 @@ import mmap
 import os
 import secrets
 import socket
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,10 @@ class Neighbourhood:
     outboxes: dict[int, Tensor] = field(default_factory=dict)
     sockets: dict[int, socket.socket] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # With __del__, the collector of a cycle could reach a socket first, which would then warn.
+        weakref.finalize(self, _close_all, self.sockets)
+
     def close(self) -> None:
         """Unmap the memory and shut the sockets down, so that waiting neighbours see it at once."""
         for connection in self.sockets.values():
@@ -46,9 +51,10 @@ class Neighbourhood:
         self.outboxes.clear()
         self.outbox = torch.empty(0)
 
-    def __del__(self) -> None:
-        for connection in self.sockets.values():
-            connection.close()
+
+def _close_all(sockets: dict[int, socket.socket]) -> None:
+    for connection in sockets.values():
+        connection.close()
 
 
 def find_neighbours(

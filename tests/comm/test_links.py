@@ -1,11 +1,13 @@
 """Connections: idle ones, long ones, and a rendezvous store that stops answering."""
 
+import gc
 import logging
 import multiprocessing
 import os
 import signal
 import socket
 import time
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -17,6 +19,7 @@ import hsgd
 from hsgd import Level, SyncError, TransportOptions
 from hsgd.comm import keepalive
 from hsgd.comm.connection import Connection
+from hsgd.comm.neighbours import Neighbourhood
 from hsgd.comm.pacing import Pacing, lag_for
 from hsgd.comm.shared_memory import PeerLost, SharedMemory
 from hsgd.launch import LocalWorkers
@@ -181,3 +184,17 @@ def test_a_neighbours_last_message_outlives_its_exit():
         assert memory.receive_short(1) == message
         with pytest.raises(PeerLost):
             memory.receive_short(1)
+
+
+def test_sockets_that_are_dropped_in_a_cycle_close_without_a_warning():
+    own, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    theirs.settimeout(20)
+    cycle = [Neighbourhood(torch.empty(0))]
+    cycle[0].sockets[1], said_of_it = own, f"fd={own.fileno()},"
+    cycle.append(cycle)
+    with theirs, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        del own, cycle
+        gc.collect()
+        assert theirs.recv(1) == b""
+    assert not [each for each in caught if said_of_it in str(each.message)]
