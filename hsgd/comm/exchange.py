@@ -225,8 +225,9 @@ class ElasticExchange(Exchange, Protocol):
     name: str
     route: str
 
-    #: Whether the run is finished or stopped, so that this job must leave the model alone.
-    has_ended: bool
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run is finished or stopped, so that this job must leave the model alone."""
 
     @property
     def position(self) -> Position:

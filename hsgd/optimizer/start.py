@@ -83,10 +83,11 @@ class Start(Observer):
             offers = is_new and (has_loaded or has_other_base)
             if offers:
                 self._take_model_as_anchor()
-            exchange.has_state = self._arrival.begin(offers)
+            exchange.follower.has_state = self._arrival.begin(offers)
             self._fetch_base()
-        if has_loaded or offers or not exchange.has_state:
-            if has_loaded and not (offers and exchange.has_state) and not self._has_resumed:
+        if has_loaded or offers or not exchange.follower.has_state:
+            is_taken = offers and exchange.follower.has_state
+            if has_loaded and not is_taken and not self._has_resumed:
                 self._warn("the run has begun, so its model replaces the weights that were loaded")
             state.expected, state.restored = None, False
             membership.catch_up(engine, keep_learning=False)

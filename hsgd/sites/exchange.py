@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import torch
@@ -38,10 +37,10 @@ from hsgd.comm.traffic import LevelTraffic
 from hsgd.rules.description import describe_rule
 from hsgd.schedule.hierarchy import Group
 from hsgd.sites import drawing, gradients
+from hsgd.sites.catching_up import Follower
 from hsgd.sites.chunks import by_chunk, coded_by
 from hsgd.sites.copies import Copies
 from hsgd.sites.flights import Flight, Flights
-from hsgd.sites.following import follow_history
 from hsgd.sites.format import Stretch, frozen_in, has_zeros_in
 from hsgd.sites.lengths import measure
 from hsgd.sites.parts import Coded, PartWriter, upload_edits
@@ -54,7 +53,6 @@ from hsgd.sites.tally import Work
 from hsgd.sites.tensor_index import TensorIndex
 from hsgd.sites.transfer import Transfer
 
-_log = logging.getLogger("hsgd")
 #: The change of a shorter turn would be scaled up so far that its noise showed.
 _LEAST_OF_A_TURN = 0.25
 
@@ -67,36 +65,40 @@ class StoreExchange:
     are collective over the site's ranks, unless the interface says that they are local.
 
     Attributes:
-        last: the record that the shared state stands after.
-        shared: that state, once the site has joined.
-        has_state: whether that state is the run's. If not, ``catch_up`` fetches a snapshot.
+        shared: the state that all sites share, once this one has joined.
+        follower: that state's place in the run's records.
         standing: the run's steps and samples, and this site's work since.
     """
 
     route = "an object store"
 
     def __init__(self, site: Site, comm: Communicator) -> None:
-        self.site, self.name, self.has_ended = site, site.settings.name, False
+        self.site, self.name = site, site.settings.name
         self._workers = range(comm.hierarchy.workers)
         self.standing = Standing(site, comm.weights)
-        self.last: Record | None = None
-        self.has_state = False
-        self._behind: Literal["late", "lost"] | None = None
+        self.follower = Follower(site, self.standing)
         self._flights = Flights(self.standing)
         # The round between reduce and commit, and its record.
         self._pending: tuple[Flight, Record] | None = None
         self._reports: deque[Report] = deque(maxlen=256)
         # The steps by which this site's busiest worker is ahead of this rank in the present turn.
         self._more_steps = 0
-        # If a checkpoint has been loaded since the last catch-up, the round that it was saved at.
-        self._loaded_round: int | None = None
         self._has_left_the_pause, self._times = False, dict[str, float]()
         self._has_resumed, self._share_of_a_turn = False, 1.0
         self._copies = Copies(site, sum(comm.weights), works=comm.local_workers[0] == 0)
 
     @property
+    def last(self) -> Record | None:
+        """The record that the shared state stands after."""
+        return self.follower.last
+
+    @property
+    def has_ended(self) -> bool:
+        return self.follower.has_ended
+
+    @property
     def position(self) -> Position:
-        return Position(self.site.run_id, next_round(self.last), self._behind)
+        return Position(self.site.run_id, next_round(self.last), self.follower.behind)
 
     @property
     def steps(self) -> int:
@@ -122,7 +124,7 @@ class StoreExchange:
 
         ``buffers`` are the engine's keys for those. Unless it ``has_state``, the run's is fetched.
         """
-        self.shared, self.has_state = shared, has_state
+        self.shared, self.follower.has_state = shared, has_state
         self._parts = PartWriter(self.site, shared, {index.buffer_named(e): e for e in buffers})
         self._rule = describe_rule(shared.chains[0].level, shared.chains)
         self._layout = self.site.dispatch.gather(index.layout(), 0)[0]
@@ -174,7 +176,7 @@ class StoreExchange:
         self.standing.load(saved, steps)
 
     def note_outdated(self, round_: int) -> None:
-        self._loaded_round = round_
+        self.follower.loaded_round = round_
 
     def expect_steps(self, steps: int) -> None:
         if self.site.member is not None:
@@ -216,7 +218,7 @@ class StoreExchange:
     ) -> None:
         flight = self._flights.opened_after(step)
         flight.transfer = self._written(flight, coded, buffers, gradient)
-        if not self._behind:
+        if not self.follower.behind:
             with self.site.leaving_on_error(step):
                 form, steps = flight.transfer.payload.form, flight.offer.steps
                 own = msgspec.structs.replace(
@@ -251,9 +253,9 @@ class StoreExchange:
             edits = outgoing.step, outgoing.edited, lambda slot: sender.values_of(slot)[0]
             more["edits"] = upload_edits(self.site, shared, flight.round, *edits)
         own, record = self._completed(flight.offer, **more), None
-        if self._behind or flight.round != next_round(self.last):
+        if self.follower.behind or flight.round != next_round(self.last):
             # It has counted on the round before, which was missed or has come after an order.
-            self._behind = self._behind or "late"
+            self.follower.behind = self.follower.behind or "late"
         else:
             record = self._received(transfer.run(outgoing.step, self.last, own), own, payload)
         if record is None:
@@ -264,7 +266,9 @@ class StoreExchange:
             return Reduction(by_chunk(shared, unsent), outgoing.frozen, (), missed=True)
         self._pending = flight, record
         if not flight.is_drawn and self.name not in (record.candidates or ()):
-            self._behind = "late"  # The run has taken it for gone, and may be far ahead by now.
+            self.follower.behind = (
+                "late"  # The run has taken it for gone, and may be far ahead by now.
+            )
         waited = max(record.lateness.values(), default=0) - record.lateness.get(self.name, 0)
         # A site that has just come has kept the others waiting for longer than the record shows.
         known = {*self.last.lateness, *(self.last.candidates or ())} if self.last else set()
@@ -329,51 +333,12 @@ class StoreExchange:
         return self.site.run(step, look, bool)
 
     def catch_up(self, group: Group, step: int, keep_learning: bool) -> CaughtUp:
-        standing, was_lost = self.standing, self._behind == "lost"
         self.hear(0)
-        # A job that has just been started has no optimizer state yet that a round could spoil.
-        since = next_round(self.last) if standing.catch_ups else None
-        since, self._loaded_round = (
-            since if self._loaded_round is None else self._loaded_round,
-            None,
-        )
-        standing.interval, standing.catch_ups = group.interval, standing.catch_ups + 1
-        counted = standing.steps_counted
-        passed = follow_history(self.site, self.shared, self.last, self.has_state, step)
-        for record in passed:
-            self._advance(record)
-            self._hear(record)
-        if self._behind and any(record.parts for record in passed):
-            standing.tally.turn_steps = 0  # The run's own rounds have moved the clock past it.
-        self._behind, self.has_state, self._has_left_the_pause = None, True, False
-        met_an_end = any(record.kind == "model" for record in passed)
-
-        def look(member: Member) -> tuple[bool, float, bool]:
-            has_ended = (met_an_end or self.has_ended) and member.has_ended(self.last)
-            if has_ended := has_ended or standing.control.stopped:
-                member.presence.announce(state="paused")  # Should others go on, they need not wait.
-            return has_ended, *standing.own_view()
-
-        self.has_ended, step_seconds, was_frozen = self.site.run(
-            step, look, tuple[bool, float, bool]
-        )
-        if spoilt := since is not None and standing.spoilt_since(since):
-            self.forget_work(spoilt)
-            return "restart"
-        reason = None
-        if standing.control.stopped:
-            reason = "the run was stopped"
-        elif keep_learning and met_an_end:
-            reason = "the others have finished without it"
-        elif keep_learning and was_lost and not standing.is_left_out(counted):
-            # The record of its round is out of reach, but the anchor may hold its part already.
-            reason = "its last part may have counted, and must not count twice"
-        elif keep_learning:
-            reason = standing.after_missing(step_seconds, was_frozen)
-        if keep_learning and not reason:
-            return "keep"
-        self.forget_work(reason)
-        return "drop"
+        self.standing.interval, self._has_left_the_pause = group.interval, False
+        outcome, reason = self.follower.catch_up(self.shared, step, keep_learning, self._hear)
+        if outcome != "keep":
+            self.forget_work(reason)
+        return outcome
 
     def wait_while_paused(self, step: int, is_interrupted: Callable[[], bool]) -> bool:
         began = time.monotonic()
@@ -443,13 +408,13 @@ class StoreExchange:
         """Take what a record brings but its changes; or note that the site has missed it."""
         if record is None or not record.applies_to(own):
             left_out = record is not None and record.part_of(self.name) is None
-            self._behind = "late" if left_out else "lost"
+            self.follower.behind = "late" if left_out else "lost"
             return None
         self.shared.receive(record, payload)
         return record
 
     def _commit(self, record: Record) -> None:
-        self._advance(record)
+        self.follower.advance(record)
         if self.name in record.writers:
             write_share(self.site, self.shared, record)
 
@@ -460,23 +425,6 @@ class StoreExchange:
         self.standing.hear(record, self.shared.fragment_of(record))
         self._reports.append(report_of(record))
 
-    def _advance(self, record: Record) -> None:
-        before = _sites_in(self.last) if self.last else set()
-        was_absent, self.last = self.last.absent if self.last else {}, record
-        if self.site.member is not None:
-            if record.restores is not None:
-                _log.warning("the run has been rewound to round %d", record.restores)
-            for site, fault in record.refused.items():
-                _log.warning("round %d left out site %s: %s", record.round, site, fault)
-            for site in record.absent.keys() - was_absent.keys():
-                _log.warning("round %d has gone on without site %s", record.round, site)
-            if record.parts and (now := _sites_in(record)) != before:
-                _log.info("round %d has sites %s", record.round, ", ".join(sorted(now)))
-
 
 def _nothing(stretch: Stretch) -> Tensor:
     return torch.zeros(stretch.size, dtype=stretch.box.dtype, device="cpu")
-
-
-def _sites_in(record: Record) -> set[str]:
-    return {*(record.candidates or ()), *(part.site for part in record.parts)}
