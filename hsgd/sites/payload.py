@@ -213,7 +213,7 @@ class RankPayload:
             spans[stream.key].append((entry.start, entry.stop))
         try:
             self.fetcher.fetch((stream, spans[stream.key]) for stream in self._sampled)
-            if not all(values.isfinite().all() for _, values in self.samples()):
+            if not all(tensor_io.is_finite(values) for _, values in self.samples()):
                 raise Damaged("it is not finite")
         except Damaged:
             self._sampled = ()

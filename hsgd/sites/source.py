@@ -138,7 +138,7 @@ class Source:
         for stretch in stretches:
             values = self.values(stretch, device)
             must_be_finite = self._form.rules.get(stretch.box.name, "mean") == "mean"
-            if must_be_finite and not values.isfinite().all():
+            if must_be_finite and not tensor_io.is_finite(values):
                 raise Damaged(f"{stretch.box.name} is not finite")
 
     def _place(self, box: ShardBox) -> int | None:

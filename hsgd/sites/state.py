@@ -139,7 +139,7 @@ class SharedState:
             chain, position, _ = self.held[box.name]
             state = states[chain].setdefault(position, {})
             if kind == "anchor":
-                if not values.isfinite().all():
+                if not tensor_io.is_finite(values):
                     raise Damaged(f"the snapshot's {box.name} is not finite")
                 filling.copy(entry, values, box, chain.anchor_of(position))
             elif kind == "outer":

@@ -123,6 +123,11 @@ def on_cpu(values: Tensor) -> Tensor:
     return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
+def is_finite(values: Tensor) -> bool:
+    """Whether all are. A sum is by far the quickest look, but large values overflow it too."""
+    return bool(values.sum().isfinite() or values.isfinite().all())
+
+
 def upload(
     store: Store, prefix: str, items: Iterable[Item], room: Callable[[], float] = lambda: math.inf
 ) -> list[File]:

@@ -56,6 +56,6 @@ def edits_in(
         return {}
     sent = [(share, part.edits) for share, part in zip(shares_of(parts), parts, strict=True)]
     means = mean_of(store, sent, boxes)
-    for box in (box for box, values in means.items() if not values.isfinite().all()):
+    for box in (box for box, values in means.items() if not tensor_io.is_finite(values)):
         raise Damaged(f"the edited {box.name} is not finite")
     return means

@@ -12,6 +12,7 @@ import hsgd
 from hsgd import Level, MismatchError, SyncError
 from hsgd.comm.store.documents import Contribution, Record, SiteTotals, Totals
 from hsgd.comm.store.soundness import judge
+from hsgd.sites.tensor_io import is_finite
 from tests.helpers import nesterov, subgroup
 from tests.sites.bowls import Site, beside, in_step, records
 from tests.sites.site_jobs import (
@@ -201,3 +202,14 @@ def test_a_weight_that_drowns_the_default_is_refused_whichever_site_comes_first(
     with pytest.raises(MismatchError, match="weight="):
         Site(tmp_path / "3", "b")
     assert in_step([heavy, Site(tmp_path / "3", "b", weight=3e9)], 5, 1, 5) == [25, 25]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64])
+def test_values_whose_sum_overflows_are_finite_and_one_bad_value_is_not(dtype):
+    assert is_finite(torch.empty(0, dtype=dtype))
+    for usual in (1.0, torch.finfo(dtype).max):
+        values = torch.full((1000,), usual, dtype=dtype)
+        assert is_finite(values)
+        for bad in (math.nan, math.inf, -math.inf):
+            values[617] = bad
+            assert not is_finite(values)
