@@ -39,7 +39,7 @@ class Neighbourhood:
     sockets: dict[int, socket.socket] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # With __del__, the collector of a cycle could reach a socket first, which would then warn.
+        # This keeps the sockets alive, or the garbage collector might warn of one as unclosed.
         weakref.finalize(self, _close_all, self.sockets)
 
     def close(self) -> None:

@@ -266,9 +266,8 @@ class StoreExchange:
             return Reduction(by_chunk(shared, unsent), outgoing.frozen, (), missed=True)
         self._pending = flight, record
         if not flight.is_drawn and self.name not in (record.candidates or ()):
-            self.follower.behind = (
-                "late"  # The run has taken it for gone, and may be far ahead by now.
-            )
+            # The run has taken it for gone, and may be far ahead by now.
+            self.follower.behind = "late"
         waited = max(record.lateness.values(), default=0) - record.lateness.get(self.name, 0)
         # A site that has just come has kept the others waiting for longer than the record shows.
         known = {*self.last.lateness, *(self.last.candidates or ())} if self.last else set()

@@ -124,7 +124,8 @@ def on_cpu(values: Tensor) -> Tensor:
 
 
 def is_finite(values: Tensor) -> bool:
-    """Whether all are. A sum is by far the quickest look, but large values overflow it too."""
+    """Whether no value is a NaN or an infinity."""
+    # A sum is by far the quickest test, but large finite values overflow it too.
     return bool(values.sum().isfinite() or values.isfinite().all())
 
 
